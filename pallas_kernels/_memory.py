@@ -1,0 +1,201 @@
+"""A GPU's memory in NumPy, with checks for what the hardware leaves undefined.
+
+Every method serves many threads at once. `threads` numbers them within the batch of blocks being run, `index` has
+an item for each, and values have a row for each.
+"""
+
+from __future__ import annotations
+
+from typing import NoReturn
+
+import numpy as np
+
+from pallas_kernels._kernel import Buffer, KernelError
+
+_COMBINE = {"add": np.add, "max": np.maximum, "min": np.minimum}
+_SMALLEST_NORMAL = np.finfo(np.float32).smallest_normal
+# From here up a float32 is a multiple of the smallest normal number, so no sum of such values is subnormal.
+_NEVER_UNDERFLOWS = _SMALLEST_NORMAL * 2**23
+
+
+def poison(size: int, dtype: np.dtype) -> np.ndarray:
+    """Stands for uninitialised memory: NaN, or an unlikely integer."""
+    return np.full(size * dtype.itemsize, 0xA5 if dtype.kind in "biu" else 0xFF, np.uint8).view(dtype)
+
+
+def _flush(x: np.ndarray) -> np.ndarray:
+    return np.where(np.abs(x) < _SMALLEST_NORMAL, np.copysign(np.float32(0), x), x)
+
+
+def _add_flushing(items: np.ndarray, cells: np.ndarray, values: np.ndarray) -> None:
+    """`np.add.at` as a global float32 atomic does it, flushing subnormal operands and results."""
+    tiny = np.zeros(cells.shape, bool)
+    for x in (values, items[cells]):
+        tiny |= (x != 0) & (np.abs(x) < _NEVER_UNDERFLOWS)
+    if tiny.any():
+        careful = np.isin(cells, cells[tiny])
+        for cell, value in zip(cells[careful], _flush(values[careful]), strict=True):
+            items[cell] = _flush(_flush(items[cell]) + value)
+        cells, values = cells[~careful], values[~careful]
+    np.add.at(items, cells, values)
+
+
+class Memory:
+    """One buffer. Subclasses say which copy of it a thread sees, and which accesses conflict."""
+
+    def __init__(self, buffer: Buffer, items: np.ndarray, block_size: int, rng: np.random.Generator | None) -> None:
+        self.buffer = buffer
+        self.items = items
+        self.block_size = block_size
+        self.rng = rng
+        self.blocks = np.zeros(0, np.int64)
+
+    def begin(self, blocks: np.ndarray) -> None:
+        """Starts a batch of blocks."""
+        self.blocks = blocks
+
+    def synchronise(self, blocks: np.ndarray) -> None:
+        """Notes that these blocks, numbered within the batch, passed a barrier."""
+
+    def load(self, threads: np.ndarray, index: np.ndarray, dtype: np.dtype, count: int) -> np.ndarray:
+        return self.items[self._cells("load", threads, index, count)].view(dtype)
+
+    def store(self, threads: np.ndarray, index: np.ndarray, values: np.ndarray) -> None:
+        values = np.ascontiguousarray(values).view(self.items.dtype)
+        self.items[self._cells("store", threads, index, values.shape[1])] = values
+
+    def atomic(self, combine: str, threads: np.ndarray, index: np.ndarray, values: np.ndarray) -> None:
+        cells = self._wide_cells(threads, index, values.dtype, values.shape[1])
+        if self.rng is not None:
+            order = self.rng.permutation(len(cells))
+            cells, values = cells[order], values[order]
+        items = self.items.view(values.dtype)
+        if values.dtype == np.float32 and self.buffer.is_global:
+            _add_flushing(items, cells.ravel(), values.ravel())
+        else:
+            _COMBINE[combine].at(items, cells.ravel(), values.ravel())
+
+    def compare_and_swap(
+        self, threads: np.ndarray, index: np.ndarray, expected: np.ndarray, desired: np.ndarray
+    ) -> np.ndarray:
+        """Threads that would change nothing go first; then one contender for each item wins, and the rest lose."""
+        cells = self._wide_cells(threads, index, expected.dtype, 1)[:, 0]
+        items = self.items.view(expected.dtype)
+        old = items[cells]
+        contenders = np.flatnonzero((old == expected) & (old != desired))
+        if self.rng is not None:
+            self.rng.shuffle(contenders)
+        winners = contenders[np.unique(cells[contenders], return_index=True)[1]]
+        items[cells[winners]] = desired[winners]
+        old[contenders] = items[cells[contenders]]
+        old[winners] = expected[winners]
+        return old
+
+    def _wide_cells(self, threads: np.ndarray, index: np.ndarray, dtype: np.dtype, count: int) -> np.ndarray:
+        """The positions of an atomic's operands when the memory is seen as `dtype`, which may span several items."""
+        span = dtype.itemsize // self.items.itemsize
+        cells = self._cells("atomic", threads, index, count * span)
+        return cells if span == 1 else cells[:, ::span] // span
+
+    def _cells(self, access: str, threads: np.ndarray, index: np.ndarray, count: int) -> np.ndarray:
+        """Checks an access, and returns a row of positions in `items` for each thread."""
+        index = index.astype(np.int64, copy=False)
+        outside = (index < 0) | (index > self.buffer.size - count)
+        if outside.any():
+            self._fail(f"out of bounds {access}", outside, threads, index)
+        if count > 1 and (misaligned := index & (count - 1) != 0).any():
+            self._fail(f"misaligned {access} of {count} items", misaligned, threads, index)
+        cells = (index + self._start(threads))[:, None] + np.arange(count)
+        self._check(access, threads, index, cells)
+        return cells
+
+    def _start(self, threads: np.ndarray) -> np.ndarray | int:
+        return 0
+
+    def _check(self, access: str, threads: np.ndarray, index: np.ndarray, cells: np.ndarray) -> None:
+        pass
+
+    def _fail(self, problem: str, guilty: np.ndarray, threads: np.ndarray, index: np.ndarray) -> NoReturn:
+        first = np.argwhere(guilty)[0, 0]
+        block, thread = divmod(threads[first], self.block_size)
+        raise KernelError(
+            f"{problem}: index {index[first]} of {self.buffer}, in thread {thread} of block {self.blocks[block]}"
+        )
+
+
+class GlobalMemory(Memory):
+    """One copy for the grid. Each item may be stored to by one thread only."""
+
+    _owner: np.ndarray | None = None
+
+    def _check(self, access: str, threads: np.ndarray, index: np.ndarray, cells: np.ndarray) -> None:
+        if access != "load" and self.buffer.space == "input":
+            self._fail(f"{access} to read-only memory", np.ones(len(threads), bool), threads, index)
+        if access != "store":
+            return
+        if self._owner is None:
+            self._owner = np.zeros(self.buffer.size, np.int64)
+        block, thread = np.divmod(threads, self.block_size)
+        me = (self.blocks[block] * self.block_size + thread + 1)[:, None]
+        before = self._owner[cells]
+        self._owner[cells] = me
+        clash = (self._owner[cells] != me) | ((before != 0) & (before != me))
+        if clash.any():
+            self._fail("two threads store to one address", clash, threads, index)
+
+
+class LocalMemory(Memory):
+    """A copy for each thread."""
+
+    def begin(self, blocks: np.ndarray) -> None:
+        super().begin(blocks)
+        self.items = poison(len(blocks) * self.block_size * self.buffer.size, self.buffer.dtype)
+
+    def _start(self, threads: np.ndarray) -> np.ndarray:
+        return threads * self.buffer.size
+
+
+class SharedMemory(Memory):
+    """A copy for each block. It remembers who has touched each item, and how, since the block's last barrier."""
+
+    _NOBODY, _SEVERAL = -1, -2
+
+    def begin(self, blocks: np.ndarray) -> None:
+        super().begin(blocks)
+        self.items = poison(len(blocks) * self.buffer.size, self.buffer.dtype)
+        self._written = np.zeros(self.items.size, bool)
+        self._users = {
+            access: np.full(self.items.size, self._NOBODY, np.int16) for access in ("load", "store", "atomic")
+        }
+
+    def synchronise(self, blocks: np.ndarray) -> None:
+        for users in self._users.values():
+            users.reshape(len(self.blocks), self.buffer.size)[blocks] = self._NOBODY
+
+    def _start(self, threads: np.ndarray) -> np.ndarray:
+        return threads // self.block_size * self.buffer.size
+
+    def _check(self, access: str, threads: np.ndarray, index: np.ndarray, cells: np.ndarray) -> None:
+        me = (threads % self.block_size).astype(np.int16)[:, None]
+
+        def used_by_others(kind: str) -> np.ndarray:
+            user = self._users[kind][cells]
+            return (user != self._NOBODY) & (user != me)
+
+        earlier = used_by_others(access)
+        self._users[access][cells] = me
+        self._users[access][cells[earlier | used_by_others(access)]] = self._SEVERAL
+        for kind in self._users:
+            if (kind != access or access == "store") and (race := used_by_others(kind)).any():
+                problem = f"shared-memory race: no barrier between this {access} and another thread's {kind}"
+                self._fail(problem, race, threads, index)
+        if access == "store":
+            self._written[cells] = True
+        elif (unset := ~self._written[cells]).any():
+            self._fail(f"{access} of uninitialised shared memory", unset, threads, index)
+
+
+def allocate(buffer: Buffer, data: np.ndarray | None, block_size: int, rng: np.random.Generator | None) -> Memory:
+    """The memory of `buffer`. A global one works in place on `data`."""
+    kind = {"shared": SharedMemory, "local": LocalMemory}.get(buffer.space, GlobalMemory)
+    return kind(buffer, poison(0, buffer.dtype) if data is None else data, block_size, rng)
