@@ -46,9 +46,9 @@ class _Threads:
     def require_converged(self, op: str, group: str, size: int) -> None:
         counts = np.bincount(self.ids // size)
         if (partial := np.flatnonzero(counts % size)).size:
-            block = self.blocks[partial[0] * size // self.block_size]
+            block, count = self.blocks[partial[0] * size // self.block_size], counts[partial[0]]
             raise KernelError(
-                f"{op} in a diverged {group}: only {counts[partial[0]]} of its {size} threads got there, in block {block}"
+                f"{op} in a diverged {group}: only {count} of its {size} threads got there, in block {block}"
             )
 
 
@@ -192,6 +192,8 @@ class _Translator:
         if compute := (THREAD_OPS if ours else LAX_OPS).get(op):
             return lambda _, *operands: [compute(*operands)]
         match op:
+            case "convert_element_type" if dtypes[0] == bool and eqn.invars[0].aval.dtype != bool:
+                raise KernelError("Mosaic cannot lower astype(bool); write x != 0")
             case "convert" | "convert_element_type":
                 return lambda _, x: [x.astype(dtypes[0])]
             case "bitcast" | "bitcast_convert_type":

@@ -90,6 +90,12 @@ class Kernel:
         return self.inputs + tuple(buffer for buffer in self.outputs if self.initialised[buffer.position])
 
     @property
+    def arguments(self) -> tuple[Buffer, ...]:
+        """What the compiled kernel takes: the operands, then the other outputs. Mosaic rejects an empty array."""
+        fresh = [buffer for buffer in self.outputs if not self.initialised[buffer.position]]
+        return tuple(buffer for buffer in (*self.operands, *fresh) if buffer.size)
+
+    @property
     def buffers(self) -> tuple[Buffer, ...]:
         return self.inputs + self.outputs + self.shared + self.local
 

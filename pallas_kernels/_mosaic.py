@@ -7,11 +7,13 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
@@ -21,6 +23,23 @@ from pallas_kernels._kernel import MAX_ACCESS_BYTES, WARPGROUP, Buffer, Kernel, 
 from pallas_kernels._trace import INT64, current_target, is_traced, tracing_for
 
 _SCALAR = plgpu.Layout.WG_SPLAT(())
+
+# Mosaic's own rules are exact for these operations on these dtypes, and take a third of the time of `inline_mgpu`.
+_PLAIN_DTYPES = frozenset(map(np.dtype, ("int32", "int64", "float32", "float64")))
+_PLAIN_OPS: dict[str, Callable[..., Scalar]] = {
+    "add": lax.add,
+    "sub": lax.sub,
+    "mul": lax.mul,
+    "and": lax.bitwise_and,
+    "or": lax.bitwise_or,
+    "xor": lax.bitwise_xor,
+    "eq": lax.eq,
+    "lt": lax.lt,
+    "le": lax.le,
+    "gt": lax.gt,
+    "ge": lax.ge,
+    "select": lax.select,
+}
 
 
 @functools.cache
@@ -32,9 +51,15 @@ def _wrap(value: Any, dtype: np.dtype) -> mgpu.FragmentedArray:
     return mgpu.FragmentedArray.splat(value, (), is_signed={"i": True, "u": False, "b": False}.get(dtype.kind))
 
 
+def _is_plain(operand: Scalar) -> bool:
+    return is_traced(operand) or (operand.dtype in _PLAIN_DTYPES and not np.isnan(operand))
+
+
 def emit(op: str, operands: Sequence[Scalar], results: Sequence[np.dtype], params: dict[str, Any]) -> list[Scalar]:
     """Adds one thread's operation to the Mosaic kernel being traced."""
     traced = [x for x in operands if is_traced(x)]
+    if op in _PLAIN_OPS and operands[-1].dtype in _PLAIN_DTYPES and traced and all(map(_is_plain, operands)):
+        return [_PLAIN_OPS[op](*operands)]
     # Constants bypass the jaxpr, because Mosaic cannot lower every literal: a uint64 of 2**63, for one.
     constants = [None if is_traced(x) else x for x in operands]
     site = _scalar_ir.Site(op, [x.dtype for x in operands], constants, results, current_target().sm)
@@ -69,16 +94,10 @@ def _shared_type(buffer: Buffer) -> Any:
     return plgpu.SMEM((vectors * MAX_ACCESS_BYTES // 4,), np.dtype("uint32"))
 
 
-def arguments(kernel: Kernel) -> list[Buffer]:
-    """The buffers that the Mosaic kernel takes, in order. It cannot take empty ones."""
-    fresh = [buffer for buffer in kernel.outputs if not kernel.initialised[buffer.position]]
-    return [buffer for buffer in (*kernel.operands, *fresh) if buffer.size]
-
-
 def run(kernel: Kernel, operands: list[jax.Array]) -> list[jax.Array]:
     """Launches `kernel` on the GPU."""
     given = dict(zip(kernel.operands, operands, strict=True))
-    passed = arguments(kernel)
+    passed = kernel.arguments
     fresh = [buffer for buffer in passed if buffer not in given]
     shared = [buffer for buffer in kernel.shared if buffer.size]
     warpgroups = kernel.block_size // WARPGROUP
@@ -96,13 +115,7 @@ def run(kernel: Kernel, operands: list[jax.Array]) -> list[jax.Array]:
         with_shared_memory if shared else body,
         name=kernel.name,
         out_type=[jax.ShapeDtypeStruct((buffer.size,), buffer.dtype) for buffer in fresh],
-        mesh=plgpu.Mesh(
-            grid=(kernel.blocks,),
-            grid_names=("block",),
-            num_threads=warpgroups,
-            thread_name="warpgroup",
-            kernel_name=kernel.name,
-        ),
+        mesh=plgpu.Mesh(grid=(kernel.blocks,), grid_names=("block",), num_threads=warpgroups, thread_name="warpgroup"),
         compiler_params=plgpu.CompilerParams(
             lowering_semantics=plgpu.LoweringSemantics.Lane,
             # Mosaic's own barriers would hang a diverged block, and no kernel uses its reductions.
@@ -113,4 +126,4 @@ def run(kernel: Kernel, operands: list[jax.Array]) -> list[jax.Array]:
     updated = {buffer: jax.new_ref(given[buffer]) for buffer in passed if buffer in given and buffer.space == "output"}
     written = start(*(updated.get(buffer, given[buffer]) for buffer in passed if buffer in given))
     results = dict(zip(fresh, written, strict=True)) | {buffer: jax.freeze(ref) for buffer, ref in updated.items()}
-    return [results[buffer] if buffer.size else jax.numpy.zeros(0, buffer.dtype) for buffer in kernel.outputs]
+    return [results[buffer] if buffer.size else jnp.zeros(0, buffer.dtype) for buffer in kernel.outputs]

@@ -107,7 +107,11 @@ def _float_op(op: str, dtype: np.dtype, values: Sequence[Value]) -> Value:
         return arith.cmpf(arith.CmpFPredicate[_FLOAT_COMPARISONS[op]], *values)
     if op in _FLOAT_OPCODES:
         return _instruction(_FLOAT_OPCODES[op].format(f"f{width(dtype)}"), values, dtype, dtype)
-    return {"neg": arith.negf, "abs": llvm.intr_fabs}[op](*values)
+    if op == "neg":
+        return arith.negf(*values)
+    # Mosaic's pipeline rejects the `fabs` intrinsic, but LLVM recognises a cleared sign bit as one.
+    bits = to_bits(values[0], dtype)
+    return from_bits(arith.andi(bits, integer(2 ** (width(dtype) - 1) - 1, bits)), dtype)
 
 
 def _negate(x: Value) -> Value:

@@ -1,7 +1,8 @@
 """What one CUDA thread can do inside a kernel body.
 
 Indices count items and are int32 or int64. A thread whose `mask` is false touches no memory, whatever its index.
-Beside these operations a body may use ordinary `jax.numpy` operators on int32, int64 and bool scalars.
+Beside these operations a body may use ordinary `jax.numpy` operators on int32, int64 and bool scalars, except
+`astype(bool)`.
 """
 
 from __future__ import annotations

@@ -1,0 +1,210 @@
+"""Check 2: compiles a function to machine code for a described card, and collects what Mosaic dumps."""
+
+import contextlib
+import dataclasses
+import functools
+import importlib.util
+import os
+import re
+import shutil
+import tempfile
+import uuid
+from pathlib import Path
+from unittest import mock
+
+import jax
+import pytest
+from jax.experimental import topologies
+
+from pallas_kernels.launch import Kernel, Target, intercept, run
+
+ARCHITECTURE_VARIABLE = "GPU_CHECKS_SM"
+
+# An H100, apart from the compute capability and the shared memory that goes with it.
+_DESCRIPTION = """
+platform_name: "CUDA"
+device_description_str: "described sm_{sm}"
+gpu_device_info {{
+  cuda_compute_capability {{ major: {major} minor: {minor} {features} }}
+  threads_per_warp: 32
+  threads_per_block_limit: 1024
+  threads_per_core_limit: 2048
+  block_dim_limit_x: 2147483647
+  block_dim_limit_y: 65535
+  block_dim_limit_z: 65535
+  registers_per_block_limit: 65536
+  registers_per_core_limit: 65536
+  shared_memory_per_block: 49152
+  shared_memory_per_block_optin: {shared}
+  shared_memory_per_core: {shared}
+  core_count: 132
+  fpus_per_core: 128
+  clock_rate_ghz: 1.98
+  l2_cache_size: 52428800
+  memory_bandwidth: 3352320000000
+  device_memory_size: 84978434048
+}}
+"""
+_SHARED_KIB = {75: 64, 80: 163, 90: 227, 100: 227}
+_OTHER_SHARED_KIB = 99
+
+
+@dataclasses.dataclass(frozen=True)
+class CompiledKernel:
+    """One launch in machine code. `host` is the LLVM IR that starts it, and `source` what `launch` was given."""
+
+    name: str
+    registers: int
+    spill_bytes: int
+    stack_bytes: int
+    ptx: str = dataclasses.field(repr=False)
+    sass: str = dataclasses.field(repr=False)
+    host: str = dataclasses.field(repr=False)
+    source: Kernel = dataclasses.field(repr=False)
+
+
+@dataclasses.dataclass(frozen=True)
+class Report:
+    """A compiled program: its kernels in the order that they were traced, and the scratch memory that XLA plans."""
+
+    kernels: list[CompiledKernel]
+    temp_bytes: int
+
+
+def _installed(module):
+    try:
+        return importlib.util.find_spec(module) is not None
+    except ModuleNotFoundError:
+        return False
+
+
+def require_cuda_plugin():
+    """Skips the calling test without JAX's CUDA plugin, except in CI, where a skip would hide the loss of a check."""
+    if not any(_installed(f"jax_cuda{version}_plugin") for version in (12, 13)):
+        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)("JAX's CUDA plugin is not installed")
+
+
+def card():
+    """The first real GPU, or None."""
+    return jax.devices()[0] if jax.default_backend() == "gpu" else None
+
+
+@functools.cache
+def _process_architecture():
+    if ARCHITECTURE_VARIABLE in os.environ:
+        return int(os.environ[ARCHITECTURE_VARIABLE])
+    return int(card().compute_capability.replace(".", "")) if card() else 90
+
+
+def architecture(sm=None):
+    """The one architecture that this process compiles for: that of `in_subprocess`, else the card's, else sm_90."""
+    if sm not in (None, _process_architecture()):
+        raise ValueError(f"this process compiles for sm_{_process_architecture()}; use in_subprocess(..., sm={sm})")
+    return _process_architecture()
+
+
+@functools.cache
+def _described_device(sm):
+    jax.devices()  # Loads the plugins.
+    description = _DESCRIPTION.format(
+        sm=sm,
+        major=sm // 10,
+        minor=sm % 10,
+        features="feature_extension: ACCELERATED_FEATURES" if sm >= 90 else "",
+        shared=1024 * _SHARED_KIB.get(sm, _OTHER_SHARED_KIB),
+    )
+    return topologies.get_topology_desc(platform="cuda", topology="1x1x1", target_config=description).devices[0]
+
+
+def _dump_variables(folder):
+    variables = {"MOSAIC_GPU_DUMP_TO": folder, "MOSAIC_GPU_DUMP_HOST_LLVM": "1"}
+    # Mosaic looks for its disassembler in NVIDIA's wheels or under CUDA_ROOT, but not on the PATH.
+    in_wheel = any(Path(root, "bin", "nvdisasm").exists() for root in _wheel_roots())
+    if not in_wheel and "CUDA_ROOT" not in os.environ and (nvdisasm := shutil.which("nvdisasm")):
+        variables["CUDA_ROOT"] = str(Path(nvdisasm).resolve().parents[1])
+    return variables
+
+
+def _wheel_roots():
+    return importlib.util.find_spec("nvidia.cu13").submodule_search_locations if _installed("nvidia.cu13") else []
+
+
+def _marked(body, mark):
+    """`body` with a comment in its PTX, which tells its dump from others.
+
+    The comment also makes the kernel new to Mosaic, which dumps nothing for one that it has compiled before.
+    """
+    from jax.experimental.pallas import mosaic_gpu as plgpu
+    from jaxlib.mlir import ir
+    from jaxlib.mlir.dialects import llvm
+
+    @plgpu.inline_mgpu()
+    def comment(_):
+        llvm.inline_asm(ir.Type.parse("!llvm.void"), [], f"// {mark}", "", has_side_effects=True)
+
+    def marked(*buffers):
+        comment()
+        body(*buffers)
+
+    return marked
+
+
+def _read_dump(ptx_path, source):
+    def read(extension):
+        paths = list(ptx_path.parent.glob(f"{ptx_path.stem}.{extension}"))
+        assert paths, f"Mosaic dumped no .{extension} file for {source.name}; are ptxas and nvdisasm installed?"
+        return paths[0].read_text()
+
+    def reported(pattern):
+        return int(re.search(pattern, read("ptxas"))[1])
+
+    return CompiledKernel(
+        name=source.name,
+        registers=reported(r"Used (\d+) registers"),
+        spill_bytes=reported(r"(\d+) bytes spill stores"),
+        stack_bytes=reported(r"(\d+) bytes stack frame"),
+        ptx=read("ptx"),
+        sass=read("sass*"),
+        host=read("ll"),
+        source=source,
+    )
+
+
+def compile_for_gpu(fn, *shapes, sm=None, compiled=contextlib.nullcontext, allow_spills=False):
+    """Compiles `fn` for a described card, with no data.
+
+    While `fn` is traced and lowered, `jax.config.jax_default_device` is that card.
+
+    Args:
+        fn: A function that `jax.jit` accepts.
+        *shapes: Its arguments: pytrees of arrays or `ShapeDtypeStruct`s.
+        sm: The architecture, by default that of the process.
+        compiled: Makes a context in which `fn` is traced and lowered.
+        allow_spills: Whether a kernel may spill registers.
+    """
+    require_cuda_plugin()
+    sm = architecture(sm)
+    device = _described_device(sm)
+    sharding = jax.NamedSharding(jax.sharding.Mesh([device], ("card",)), jax.P())
+    arguments = jax.tree.map(
+        lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), jax.eval_shape(lambda *xs: xs, *shapes)
+    )
+    launches = {}
+
+    def build(kernel, operands):
+        mark = f"launch {uuid.uuid4().hex}"
+        launches[mark] = kernel
+        return run(dataclasses.replace(kernel, body=_marked(kernel.body, mark), target=Target(sm=sm)), operands)
+
+    with compiled(), jax.default_device(device), intercept(build):
+        # A function that ignored all its arguments would otherwise be compiled for the default back end.
+        lowered = jax.jit(lambda *xs: fn(*xs), out_shardings=sharding).lower(*arguments)
+    with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ, _dump_variables(folder)):
+        executable = lowered.compile()
+        dumps = {mark: path for path in Path(folder).glob("*.ptx") for mark in launches if mark in path.read_text()}
+        kernels = [_read_dump(dumps[mark], kernel) for mark, kernel in launches.items() if mark in dumps]
+    # XLA drops a launch whose results are unused, but every one that it keeps must have been dumped.
+    assert kernels or "mosaic_gpu" not in executable.as_text(), "Mosaic dumped no PTX"
+    for kernel in kernels:
+        assert allow_spills or not kernel.spill_bytes, f"kernel {kernel.name} spills {kernel.spill_bytes} bytes"
+    return Report(kernels, executable.memory_analysis().temp_size_in_bytes)
