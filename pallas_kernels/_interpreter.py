@@ -19,7 +19,7 @@ from jax.extend import core
 from pallas_kernels import _host, _memory
 from pallas_kernels._kernel import WARP, Buffer, Kernel, KernelError
 from pallas_kernels._numpy_ops import LAX_OPS, THREAD_OPS, WARP_OPS
-from pallas_kernels._trace import is_traced, thread_op_p, tracing_for
+from pallas_kernels._trace import BOOL, is_traced, thread_op_p, tracing_for
 
 # Enough threads to hide Python's cost per operation, and few enough to keep their values in cache.
 _BATCH_THREADS = 2**15
@@ -185,14 +185,14 @@ class _Translator:
 
         return evaluate
 
-    def equation(self, eqn: core.JaxprEqn) -> _Step:
+    def equation(self, eqn: Any) -> _Step:
         params, dtypes = eqn.params, [var.aval.dtype for var in eqn.outvars]
         ours = eqn.primitive is thread_op_p
         op = params["op"] if ours else eqn.primitive.name
         if compute := (THREAD_OPS if ours else LAX_OPS).get(op):
             return lambda _, *operands: [compute(*operands)]
         match op:
-            case "convert_element_type" if dtypes[0] == bool and eqn.invars[0].aval.dtype != bool:
+            case "convert_element_type" if dtypes[0] == BOOL and eqn.invars[0].aval.dtype != BOOL:
                 raise KernelError("Mosaic cannot lower astype(bool); write x != 0")
             case "convert" | "convert_element_type":
                 return lambda _, x: [x.astype(dtypes[0])]

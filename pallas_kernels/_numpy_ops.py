@@ -57,7 +57,7 @@ _COMMON: dict[str, Callable[..., np.ndarray]] = {
     "copy": lambda x: x,
 }
 
-THREAD_OPS = _COMMON | {
+THREAD_OPS: dict[str, Callable[..., np.ndarray]] = _COMMON | {
     "sqrt": np.sqrt,
     "floor": np.floor,
     "ceil": np.ceil,
@@ -71,7 +71,7 @@ THREAD_OPS = _COMMON | {
     "opaque": lambda x: x,
 }
 
-LAX_OPS = _COMMON | {
+LAX_OPS: dict[str, Callable[..., np.ndarray]] = _COMMON | {
     "max": np.maximum,
     "min": np.minimum,
     "clamp": lambda low, x, high: np.minimum(np.maximum(x, low), high),

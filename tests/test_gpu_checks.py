@@ -161,7 +161,11 @@ def test_check_3_runs_the_text_of_the_ptx():
 def test_check_3_compiles_a_launch_that_the_program_for_the_card_lacks():
     def fn(x):
         doubled = program(lambda me, x, out, _: t.store(out, me, 2 * t.load(x, me)))(x)
-        return doubled if jax.config.jax_default_device.platform == "gpu" else program(copy)(doubled)
+        device = jax.config.jax_default_device
+        if device.platform == "cpu":
+            return program(copy)(doubled)
+        assert device.compute_capability.replace(".", "") == str(compiler.architecture())
+        return doubled
 
     if compiler.card():
         pytest.skip("a real card is not set as the default device")

@@ -113,7 +113,10 @@ def _described_device(sm):
         features="feature_extension: ACCELERATED_FEATURES" if sm >= 90 else "",
         shared=1024 * _SHARED_KIB.get(sm, _OTHER_SHARED_KIB),
     )
-    return topologies.get_topology_desc(platform="cuda", topology="1x1x1", target_config=description).devices[0]
+    try:
+        return topologies.get_topology_desc(platform="cuda", topology="1x1x1", target_config=description).devices[0]
+    except NotImplementedError as error:
+        raise RuntimeError("JAX's CUDA plugin did not load; without a GPU it needs JAX_PLATFORMS=cpu") from error
 
 
 def _dump_variables(folder):
