@@ -1,6 +1,7 @@
 """Planted faults, to show that each of the three checks can fail."""
 
 import dataclasses
+import functools
 import os
 
 import jax
@@ -74,21 +75,32 @@ FAULTS = {
 }
 
 
-def run_ptx(kernel):
+def any_fault(me, x, out, tile):
+    """Runs the fault that the input's first item names. One kernel holds them all, since each compilation is slow."""
+    for k, (work, _) in enumerate(FAULTS.values()):
+        t.when(t.load(x, 0) == k, functools.partial(work, me, x, out, tile))
+
+
+@pytest.fixture(scope="module")
+def faulty():
+    return jax.jit(program(any_fault, interpret=True)), compile_for_gpu(program(any_fault), X).kernels[0]
+
+
+def run_ptx(kernel, x=X):
     (source,), (out,) = kernel.source.inputs, kernel.source.outputs
-    data = {source: X.copy(), out: poison(out.size, out.dtype)}
+    data = {source: x, out: poison(out.size, out.dtype)}
     ptx_machine.run(kernel, data)
     return data[out]
 
 
 @pytest.mark.parametrize("fault", FAULTS)
-def test_both_interpreters_catch(fault):
-    work, message = FAULTS[fault]
+def test_both_interpreters_catch(faulty, fault):
+    interpreted, kernel = faulty
+    x, message = X + list(FAULTS).index(fault), FAULTS[fault][1]
     with pytest.raises(Exception, match=f"kernel planted: .*{message}"):
-        jax.block_until_ready(jax.jit(program(work, interpret=True))(X))
-    (kernel,) = compile_for_gpu(program(work), X).kernels
+        jax.block_until_ready(interpreted(x))
     with pytest.raises(KernelError, match=message):
-        run_ptx(kernel)
+        run_ptx(kernel, x)
 
 
 @pytest.mark.parametrize(
