@@ -1,0 +1,65 @@
+"""Private imports, and differences between the supported versions of JAX and llvmlite."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+from jax._src import config, source_info_util
+from jax.extend.core import ClosedJaxpr, JaxprEqn
+from jax.interpreters import partial_eval as pe
+
+
+def source_line(eqn: JaxprEqn) -> str:
+    """The line of the user's code that made an equation."""
+    return source_info_util.summarize(eqn.source_info)
+
+
+def hide_from_source_lines(path: str) -> None:
+    source_info_util.register_exclusion(path)
+
+
+def defined_in_library(jaxpr: ClosedJaxpr) -> bool:
+    """Whether a jaxpr was traced from a function of JAX's or of ours."""
+    filename = jaxpr.jaxpr.debug_info.func_filename
+    return filename is None or not source_info_util.is_user_filename(filename)
+
+
+def expansion(eqn: JaxprEqn) -> Callable[..., Any] | None:
+    """The definition of one of JAX's high-level primitives, in terms of the others."""
+    return eqn.primitive.to_lojax if eqn.primitive.name == "call_hi_primitive" else None
+
+
+def register_dce(primitive: Any, rule: Callable[[Sequence[bool], JaxprEqn], Any]) -> None:
+    # JAX 0.12 passes the live inputs between these two arguments.
+    pe.dce_rules[primitive] = lambda used, *rest: rule(used, rest[-1])
+
+
+def closed(jaxpr: Any) -> ClosedJaxpr:
+    """Before JAX 0.12 a jaxpr with its constants is a type of its own."""
+    return jaxpr if isinstance(jaxpr, ClosedJaxpr) else ClosedJaxpr(jaxpr, ())
+
+
+def scan_counts(eqn: JaxprEqn) -> tuple[int, int]:
+    """How many operands of a scan are constants, and how many are carried."""
+    if "num_consts" in eqn.params:
+        return eqn.params["num_consts"], eqn.params["num_carry"]
+    constants, carry, _ = eqn.params["ft_in"].unpack()
+    return len(constants), len(carry)
+
+
+@contextlib.contextmanager
+def one_device() -> Iterator[None]:
+    """Traces as if there were no mesh: an element's work does not know how its operands are sharded."""
+    with config._check_vma(False), jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+        yield
+
+
+def dispose_pass_manager(manager: Any) -> None:
+    """llvmlite's own `close` leaks a module pass manager."""
+    from llvmlite.binding import ffi
+
+    ffi.lib.LLVMPY_DisposeNewModulePassManger(manager)
+    manager.detach()

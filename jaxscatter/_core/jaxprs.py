@@ -1,0 +1,107 @@
+"""Tracing, walking and pruning the jaxprs of bodies."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import jax
+from jax.extend import core
+from jax.extend.core import ClosedJaxpr, JaxprEqn
+from jax.interpreters import partial_eval as pe
+
+from jaxscatter._core import compat
+from jaxscatter._core.program import abstract
+
+T = TypeVar("T")
+
+# Bounded, so that a process which traces new functions for ever does not grow.
+cached = functools.lru_cache(maxsize=512)
+
+# Primitives that only call a jaxpr, and the parameter that holds it.
+CALLS = {
+    "jit": "jaxpr",
+    "remat2": "jaxpr",
+    "checkpoint": "jaxpr",
+    "closed_call": "call_jaxpr",
+    "core_call": "call_jaxpr",
+    "eval_jaxpr": "call_jaxpr",
+    "custom_jvp_call": "call_jaxpr",
+    "custom_vjp_call": "call_jaxpr",
+}
+
+
+def pick(items: Iterable[T], keep: Iterable[bool]) -> tuple[T, ...]:
+    return tuple(itertools.compress(items, keep))
+
+
+def omit(items: Iterable[T], drop: Iterable[bool]) -> tuple[T, ...]:
+    return pick(items, (not flag for flag in drop))
+
+
+def merge(which: Iterable[bool], chosen: Iterable[Any], others: Iterable[Any]) -> tuple[Any, ...]:
+    """The inverse of `pick` and `omit`."""
+    first, second = iter(chosen), iter(others)
+    return tuple(next(first if flag else second) for flag in which)
+
+
+def trace(function: Callable[..., Any], types: Iterable[Any]) -> ClosedJaxpr:
+    """The jaxpr of one element's work, for arguments with these shapes and dtypes."""
+    with compat.one_device():
+        return jax.make_jaxpr(function)(*map(abstract, types))
+
+
+@cached
+def trace_scalars(function: Callable[..., Any], *dtypes: Any) -> ClosedJaxpr:
+    """Traces one of our own scalar functions, once. The user's settings of JAX do not apply to it."""
+    with jax.enable_x64(True), jax.numpy_dtype_promotion("standard"), jax.disable_jit(False):
+        return trace(function, [jax.ShapeDtypeStruct((), dtype) for dtype in dtypes])
+
+
+def run(body: ClosedJaxpr, *args: Any) -> list[Any]:
+    return core.jaxpr_as_fun(body)(*args)
+
+
+@cached
+def prune(body: ClosedJaxpr, wanted: tuple[bool, ...]) -> tuple[ClosedJaxpr, tuple[bool, ...]]:
+    """The body that gives only the wanted results, and which of the arguments it still takes."""
+    jaxpr, constants, used = pe.dce_jaxpr_consts(body.jaxpr, list(wanted))
+    if all(wanted) and all(used) and jaxpr.eqns == body.jaxpr.eqns:
+        return body, tuple(used)
+    return ClosedJaxpr(jaxpr, pick(body.consts, constants)), tuple(used)
+
+
+def equations(jaxpr: Any) -> Iterator[JaxprEqn]:
+    """Every equation, those of nested jaxprs included."""
+    for eqn in compat.closed(jaxpr).jaxpr.eqns:
+        yield eqn
+        for inner in core.jaxprs_in_params(eqn.params):
+            yield from equations(inner)
+
+
+def interpret(body: Any, args: Sequence[Any], constant: Callable[..., Any], apply: Callable[..., Any]) -> list[Any]:
+    """Runs a jaxpr on values of any kind: `constant(value, aval)` makes one, `apply(eqn, values)` gives a list."""
+    body = compat.closed(body)
+    jaxpr = body.jaxpr
+    values = dict(zip(jaxpr.invars, args, strict=True))
+    values |= {var: constant(value, var.aval) for var, value in zip(jaxpr.constvars, body.consts, strict=True)}
+
+    def read(atom: Any) -> Any:
+        return constant(atom.val, atom.aval) if isinstance(atom, core.Literal) else values[atom]
+
+    for eqn in jaxpr.eqns:
+        values.update(zip(eqn.outvars, apply(eqn, [read(atom) for atom in eqn.invars]), strict=True))
+    return [read(atom) for atom in jaxpr.outvars]
+
+
+def has_loop(jaxpr: Any) -> bool:
+    """Whether it holds a loop that might not end."""
+    return any(eqn.primitive.name == "while" for eqn in equations(jaxpr))
+
+
+def rebind(eqn: JaxprEqn, args: Sequence[Any]) -> Sequence[Any]:
+    """Applies an equation to other operands."""
+    results = eqn.primitive.bind(*args, **eqn.primitive.get_bind_params(eqn.params))
+    return results if eqn.primitive.multiple_results else [results]

@@ -1,0 +1,119 @@
+"""Sorting the elements of a row program by the place in its output that they write to."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxscatter._core.dtypes import INT32, INT64
+from jaxscatter._core.layout import Access, Layout
+from jaxscatter._core.program import Grouping, Operands
+
+
+def in_range(ids: Array, bound: int) -> Array:
+    """Which ids are good. The bound may be too large for their type."""
+    if isinstance(bound, int) and bound > np.iinfo(ids.dtype).max:
+        return ids >= ids.dtype.type(0)
+    limit = ids.dtype.type(bound) if isinstance(bound, int) else jnp.asarray(bound).astype(ids.dtype)
+    return (ids >= ids.dtype.type(0)) & (ids < limit)
+
+
+def index_type(count: int) -> np.dtype:
+    return INT64 if isinstance(count, int) and count >= np.iinfo(INT32).max else INT32
+
+
+@dataclasses.dataclass(frozen=True)
+class Keys:
+    """How the elements of a row program are numbered for sorting.
+
+    The *sorted axes* are those element axes along which the output's ids vary or that the output lacks, and an
+    element's number is its place among them. Its *key* counts through the sorted axes that the output `kept`, and then
+    through the ids. The other element axes, the `batch`, share one order.
+    """
+
+    layout: Layout
+
+    @property
+    def _output(self) -> Access:
+        return self.layout.outputs[0]
+
+    @property
+    def slots(self) -> list[int]:
+        return [slot for slot, _ in self._output.lookups]
+
+    @property
+    def batch(self) -> list[int]:
+        ids = [self.layout.ids[slot] for slot in self.slots]
+        kept = [axis for axis in self.layout.element_axes if self._output.strides[axis]]
+        return [axis for axis in kept if not any(access.strides[axis] for access in ids)]
+
+    @property
+    def axes(self) -> list[int]:
+        return [axis for axis in self.layout.element_axes if axis not in self.batch]
+
+    @property
+    def kept(self) -> list[int]:
+        return [axis for axis in self.axes if self._output.strides[axis]]
+
+    @property
+    def shape(self) -> list[int]:
+        """What a key counts through."""
+        bounds = [self.layout.program.ids[slot].bound for slot in self.slots]
+        return [*(self.layout.grid[axis] for axis in self.kept), *bounds]
+
+    @property
+    def segments(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def elements(self) -> int:
+        return self.layout.count(self.axes)
+
+    @property
+    def _are_the_ids(self) -> bool:
+        if len(self.slots) != 1 or self.kept or len(self.axes) != 1:
+            return False
+        return self.layout.ids[self.slots[0]].size == self.elements
+
+    @property
+    def given(self) -> bool:
+        """Whether the caller has sorted the elements already."""
+        return self._are_the_ids and self.layout.program.ids[self.slots[0]].grouped
+
+    def grouping(self, operands: Operands) -> Grouping | None:
+        return operands.groupings[self.slots[0]] if self.given else None
+
+    def compute(self, operands: Operands) -> Array:
+        """The key of every element. That of padding is outside `[0, segments)`."""
+        dtype = index_type(self.segments)
+        if self._are_the_ids and operands.ids[self.slots[0]].dtype == dtype:
+            return operands.ids[self.slots[0]].reshape(-1)
+        shape = [self.layout.grid[axis] for axis in self.axes]
+        digits = [lax.broadcasted_iota(dtype, shape, self.axes.index(axis)) for axis in self.kept]
+        digits += [self._spread(operands.ids[slot], self.layout.ids[slot]) for slot in self.slots]
+        keys, good = jnp.zeros(shape, dtype), jnp.ones(shape, bool)
+        for digit, size in zip(digits, self.shape, strict=True):
+            keys, good = keys * size + digit.astype(dtype), good & in_range(digit, size)
+        return jnp.where(good, keys, -1).reshape(-1)
+
+    def _spread(self, ids: Array, access: Access) -> Array:
+        """The ids with one axis for each sorted axis."""
+        stored = sorted((axis for axis in self.axes if access.strides[axis]), key=lambda axis: -access.strides[axis])
+        ids = ids.reshape([self.layout.grid[axis] for axis in stored]).transpose(np.argsort(stored))
+        return ids.reshape([self.layout.grid[axis] if axis in stored else 1 for axis in self.axes])
+
+
+def sort(keys: Array, segments: int) -> tuple[Array, Array]:
+    """The keys in order, with `segments` in place of every bad one, and the element that each came from."""
+    dtype = index_type(segments)
+    clean = jnp.where(in_range(keys, segments), keys.astype(dtype), jnp.asarray(segments).astype(dtype))
+    return lax.sort_key_val(clean, lax.iota(index_type(keys.size), keys.size), is_stable=True)
+
+
+def group(keys: Array, segments: int) -> Grouping:
+    ordered, order = sort(keys, segments)
+    return Grouping(order, jnp.searchsorted(ordered, lax.iota(ordered.dtype, segments + 1)).astype(order.dtype))

@@ -1,0 +1,206 @@
+"""A program: read by index, do a little work, accumulate by index.
+
+At every point of a grid, a body takes one block of each input and gives one block for each output. Each axis of an
+array is addressed in one of three ways: `Along` an axis of the grid, `By` an id, or whole (None), as an axis of the
+block. An output combines all blocks that land in one place, whether they share an id or it lacks an axis of the grid.
+So reading and writing are each other's transposes, and vmap is one more axis of the grid.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.extend.core import ClosedJaxpr
+
+from jaxscatter._core.dtypes import Constant, widened
+from jaxscatter._core.reductions import SUM, Reduction
+
+Shape = tuple[int, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """The options of one operation, resolved when it was called. Its derivatives inherit them."""
+
+    implementation: str | None = None
+    deterministic: bool = False
+    order_independent: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class Along:
+    """This axis of the array follows an axis of the grid."""
+
+    axis: int
+
+
+@dataclasses.dataclass(frozen=True)
+class By:
+    """This axis of the array is picked by the program's ids number `slot`."""
+
+    slot: int
+
+
+Dims = tuple[Along | By | None, ...]
+
+
+def along(axes: Iterable[int]) -> Dims:
+    return tuple(map(Along, axes))
+
+
+def grid_axes(dims: Dims) -> tuple[int, ...]:
+    return tuple(dim.axis for dim in dims if isinstance(dim, Along))
+
+
+def id_slots(dims: Dims) -> tuple[int, ...]:
+    return tuple(dim.slot for dim in dims if isinstance(dim, By))
+
+
+@dataclasses.dataclass(frozen=True)
+class Window:
+    """A strided view of a row-major array, counted in items. No two of its items share a place."""
+
+    offset: int
+    shape: Shape
+    strides: Shape
+
+
+@dataclasses.dataclass(frozen=True)
+class Ids:
+    """An array of ids, of which those outside `[0, bound)` are bad.
+
+    Axes that are None hold several ids for one element, its *positions*. They lead the block of every array that
+    these ids address. `grouped` says that a `Grouping` comes with the ids.
+    """
+
+    dims: Dims
+    bound: int
+    grouped: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class Input:
+    """An array that is read. A bad id reads `fill` (None: zero). Values are cast to the type that the body takes."""
+
+    dims: Dims
+    fill: Constant | None = None
+    window: Window | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Output:
+    """An array that is written. A bad id drops its write.
+
+    The body's values are accumulated in the widened `dtype` and rounded once. With `initial`, an operand gives the
+    starting values. An output with no ids takes `fill` (None: the empty value) from a skipped element.
+    """
+
+    dims: Dims
+    shape: Shape
+    dtype: np.dtype
+    reduction: Reduction = SUM
+    initial: bool = False
+    fill: Constant | None = None
+    window: Window | None = None
+
+    @property
+    def accumulator(self) -> np.dtype:
+        return widened(self.dtype)
+
+    @property
+    def start(self) -> Any:
+        """What an accumulator starts from: under initial values the exact identity, else the empty value."""
+        dtype = self.accumulator
+        return self.reduction.identity(dtype) if self.initial else dtype.type(self.reduction.empty(dtype))
+
+    @property
+    def skipped(self) -> Any:
+        return self.start if self.fill is None else self.accumulator.type(self.fill.value)
+
+    def as_input(self) -> Input:
+        return Input(self.dims, window=self.window)
+
+
+class Grouping(NamedTuple):
+    """Elements by segment: those of segment `s` are `order[offsets[s]:offsets[s + 1]]`, and padding comes last."""
+
+    order: Any
+    offsets: Any
+
+
+class Operands(NamedTuple):
+    """Something for each operand of a program, such as its array or its tangent. None where there is no operand."""
+
+    ids: tuple[Any, ...] = ()
+    groupings: tuple[Grouping | None, ...] = ()
+    inputs: tuple[Any, ...] = ()
+    initials: tuple[Any, ...] = ()
+
+    def flat(self) -> list[Any]:
+        groupings = [part for grouping in self.groupings if grouping is not None for part in grouping]
+        return [*self.ids, *groupings, *self.inputs, *(x for x in self.initials if x is not None)]
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Program:
+    """The one parameter of the primitive.
+
+    Attributes:
+        name: the public operation that this program is, or is derived from.
+        row_axes: for a *row program*, how many trailing axes of the grid run within one element. Its blocks are
+            scalars and its body is a few operations, so kernels can vectorise along the row. None for any other.
+        guards: each is a tuple of id slots. An element is skipped if, for some guard, no position has all ids good.
+    """
+
+    name: str
+    grid: Shape
+    row_axes: int | None
+    ids: tuple[Ids, ...]
+    inputs: tuple[Input, ...]
+    outputs: tuple[Output, ...]
+    guards: tuple[tuple[int, ...], ...]
+    body: ClosedJaxpr
+    options: Options
+
+    def replace(self, **changes: Any) -> Program:
+        return dataclasses.replace(self, **changes)
+
+    def operands(self, flat: Sequence[Any]) -> Operands:
+        """The inverse of `Operands.flat`."""
+        items = iter(flat)
+        return Operands(
+            tuple(next(items) for _ in self.ids),
+            tuple(Grouping(next(items), next(items)) if ids.grouped else None for ids in self.ids),
+            tuple(next(items) for _ in self.inputs),
+            tuple(next(items) if output.initial else None for output in self.outputs),
+        )
+
+    def indexed_axes(self, slots: Iterable[int]) -> tuple[int, ...]:
+        """The axes of the grid along which any of these ids vary."""
+        return tuple(sorted({axis for slot in slots for axis in grid_axes(self.ids[slot].dims)}))
+
+    def element_axes(self) -> tuple[int, ...]:
+        return tuple(range(len(self.grid) - (self.row_axes or 0)))
+
+    def accumulates(self, output: Output) -> bool:
+        """Whether several elements can write to one place of `output`."""
+        return bool(id_slots(output.dims) or set(self.element_axes()) - set(grid_axes(output.dims)))
+
+    def __repr__(self) -> str:
+        return f"{self.name} over {self.grid}"
+
+
+def abstract(x: Any) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(x.shape, x.dtype)
+
+
+def row_major(shape: Sequence[int]) -> Shape:
+    """The strides of a contiguous array, in items."""
+    strides = [1] * len(shape)
+    for axis in reversed(range(len(shape) - 1)):
+        strides[axis] = strides[axis + 1] * shape[axis + 1]
+    return tuple(strides)

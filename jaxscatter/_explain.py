@@ -1,0 +1,50 @@
+"""Which kernels a function runs, and why."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxscatter._primitives import lowering
+
+
+def explain(function: Callable[..., Any]) -> Callable[..., str]:
+    """Describes how jaxscatter's operations in a function would run. Nothing is executed.
+
+    Args:
+        function: anything that can be jitted. Arrays and `jax.ShapeDtypeStruct`s among its arguments are traced, and
+            other arguments, such as Python numbers, are passed as they are.
+
+    Returns:
+        A function of the same arguments. It returns a line for each kernel, with the operation, its results, the
+        implementation and the schedule, and the reasons for both. An inner jit that is called twice is listed once.
+
+    Example:
+        >>> print(js.explain(js.segment_sum)(jnp.ones((5, 3)), jnp.zeros(5, int), 2, implementation="xla"))
+        segment_sum -> float32[2,3]: xla (it was asked for)
+    """
+
+    @functools.wraps(function)
+    def describe(*args: Any, **kwargs: Any) -> str:
+        leaves, tree = jax.tree.flatten((args, kwargs))
+        traced = {i: x for i, x in enumerate(leaves) if isinstance(x, jax.Array | np.ndarray | jax.ShapeDtypeStruct)}
+
+        def call(arrays: dict[int, Any]) -> Any:
+            args, kwargs = tree.unflatten(arrays.get(i, leaf) for i, leaf in enumerate(leaves))
+            return function(*args, **kwargs)
+
+        with lowering.recording() as steps:
+            jax.jit(call).lower(traced)
+        return "\n".join(map(_line, steps)) or "no jaxscatter operation"
+
+    return describe
+
+
+def _line(step: lowering.Step) -> str:
+    results = ", ".join(f"{output.dtype}[{','.join(map(str, output.shape))}]" for output in step.program.outputs)
+    choices = ", ".join(f"{choice.name} ({choice.reason})" for choice in (step.implementation, step.schedule) if choice)
+    return f"{step.program.name} -> {results}: {choices}"

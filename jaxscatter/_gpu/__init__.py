@@ -1,0 +1,5 @@
+"""Hands an element's work to the schedules of `pallas_kernels`."""
+
+from jaxscatter._gpu.rows import atomic, store
+
+SCHEDULES = {"store": store, "atomic": atomic}

@@ -1,0 +1,79 @@
+"""Replays scalar code as scalar JAX, for one GPU thread."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from jaxscatter._scalarize.ir import Node, Region
+from pallas_kernels import thread
+from pallas_kernels.kernels import blocks
+from pallas_kernels.thread import Buffer
+
+
+class Replay:
+    """Runs the functions of an element on the buffers of one kernel.
+
+    A thread may take several lanes of a row, in code with no branch. A value that differs between them is a list.
+    """
+
+    def __init__(self, buffers: Sequence[Buffer] = (), scratch: Mapping[Node, Buffer] | None = None) -> None:
+        self._buffers, self._scratch = buffers, scratch or {}
+
+    def __call__(self, function: Region, args: Sequence[Any], lanes: int = 1) -> list[Any]:
+        return self._region(function, args, {}, lanes)
+
+    def _region(self, region: Region, args: Sequence[Any], values: dict[Node, Any], lanes: int) -> list[Any]:
+        def get(node: Node) -> Any:
+            return node.detail if node.known else values[node]
+
+        def inner(number: int, node: Node) -> Callable[..., list[Any]]:
+            return lambda carry=(): self._region(node.regions[number], carry, values, lanes)
+
+        values.update(zip(region.parameters, args, strict=True))
+        for node in region.nodes:
+            operands = [get(arg) for arg in node.args]
+            if node.op == "if":
+                values[node] = thread.cond(operands[0], inner(0, node), inner(1, node))
+            elif node.op == "while":
+                values[node] = thread.while_loop(lambda carry: carry[0], inner(0, node), operands)
+            else:
+                values[node] = self._node(node, operands, lanes)
+        return [get(node) for node in region.results]
+
+    def _node(self, node: Node, args: list[Any], lanes: int) -> Any:
+        match node.op:
+            case "size":
+                return node.dtype.type(node.detail)
+            case "item":
+                return args[0][node.detail]
+            case "load":
+                return self._load(node, args[0], int(args[1]), lanes)
+            case "scratch":
+                return self._scratch[node]
+            case "put":
+                return thread.store(*args)
+            case "fetch":
+                return thread.load(*args)
+            case "convert" | "bitcast":
+                return _per_lane(lambda x: getattr(thread, node.op)(x, node.dtype), args, lanes)
+        return _per_lane(lambda *xs: thread.apply(node.op, *xs), args, lanes)
+
+    def _load(self, node: Node, base: Any, step: int, lanes: int) -> list[Any]:
+        buffer, offsets, alignment = node.detail
+        if lanes == 1 or not step:
+            return blocks.load(self._buffers[buffer], base, offsets, alignment)
+        every = [lane * step + offset for offset in offsets for lane in range(lanes)]
+        loaded = blocks.load(self._buffers[buffer], base, every, math.gcd(alignment, step * lanes))
+        return [loaded[i : i + lanes] for i in range(0, len(loaded), lanes)]
+
+
+def _per_lane(function: Callable[..., Any], args: Sequence[Any], lanes: int) -> Any:
+    if not any(isinstance(x, list) for x in args):
+        return function(*args)
+    return [function(*(lane_of(x, lane) for x in args)) for lane in range(lanes)]
+
+
+def lane_of(value: Any, lane: int) -> Any:
+    return value[lane] if isinstance(value, list) else value

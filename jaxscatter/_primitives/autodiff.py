@@ -1,0 +1,149 @@
+"""Derivatives. Each is a program again, which recomputes what it needs, so nothing is stored per element."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.extend.core import ClosedJaxpr
+from jax.interpreters import ad
+
+from jaxscatter._core import jaxprs
+from jaxscatter._core.dtypes import is_inexact
+from jaxscatter._core.jaxprs import merge, omit, pick
+from jaxscatter._core.program import Output, Program
+from jaxscatter._primitives.primitive import bind, program_p
+
+Flags = tuple[bool, ...]
+
+
+class Linear(NamedTuple):
+    """A body that is linear in its last arguments: which of all it `reads`, and which results it `gives`."""
+
+    body: ClosedJaxpr
+    reads: Flags
+    gives: Flags
+
+
+def _linear(function: Callable[..., Any], fixed: Sequence[Any], linear: Sequence[Any]) -> Linear:
+    """Traces a function, and drops the results that are zero because they depend on no linear argument."""
+    body = jaxprs.trace(function, [*fixed, *linear])
+    results = range(len(body.out_avals))
+    gives = tuple(any(jaxprs.prune(body, tuple(i == j for j in results))[1][len(fixed) :]) for i in results)
+    return Linear(*jaxprs.prune(body, gives), gives)
+
+
+def _zeros(avals: Sequence[Any]) -> list[Array]:
+    return [jnp.zeros(aval.shape, aval.dtype) for aval in avals]
+
+
+@jaxprs.cached
+def differentiate(body: ClosedJaxpr, moving: Flags) -> tuple[ClosedJaxpr, Linear]:
+    """The body's primal and its tangent, which takes the tangents of the `moving` arguments after the others."""
+    count, results = len(moving), len(body.out_avals)
+    inexact = tuple(is_inexact(aval.dtype) for aval in body.out_avals)
+    tangent_avals = pick(body.in_avals, moving)
+
+    def with_tangents(*args: Array) -> list[Array]:
+        def function(*moved: Array) -> list[Array]:
+            return jaxprs.run(body, *merge(moving, moved, omit(args[:count], moving)))
+
+        primals, tangents = jax.jvp(function, pick(args[:count], moving), args[count:])
+        return [*primals, *pick(tangents, inexact)]
+
+    both = jaxprs.trace(with_tangents, [*body.in_avals, *tangent_avals])
+    # The primal is the first half of the JVP and not `body`: at second order they differ for a custom_vjp.
+    primal = jaxprs.trace(lambda *args: jaxprs.run(both, *args, *_zeros(tangent_avals))[:results], body.in_avals)
+    tangent = _linear(lambda *args: jaxprs.run(both, *args)[results:], body.in_avals, tangent_avals)
+    return primal, tangent._replace(gives=merge(inexact, tangent.gives, [False] * results))
+
+
+def is_given(x: Any) -> bool:
+    return x is not None and type(x) is not ad.Zero
+
+
+def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, program: Program) -> tuple[list[Array], list[Any]]:
+    operands, dots = program.operands(primals), program.operands(tangents)
+    moving = tuple(map(is_given, dots.inputs))
+    primal, tangent = differentiate(program.body, moving)
+    primal, reads = jaxprs.prune(primal, (True,) * len(program.outputs))
+    results = bind(
+        program.replace(body=primal, inputs=pick(program.inputs, reads)),
+        operands._replace(inputs=pick(operands.inputs, reads)),
+    )
+    gives = tuple(
+        given and is_inexact(output.dtype) for given, output in zip(tangent.gives, program.outputs, strict=True)
+    )
+    initials = [x if is_given(x) else None for x in dots.initials]
+    outputs = [
+        dataclasses.replace(output, fill=None, initial=x is not None)
+        for output, x in zip(program.outputs, initials, strict=True)
+    ]
+    inputs = (*program.inputs, *(dataclasses.replace(spec, fill=None) for spec in pick(program.inputs, moving)))
+    # A second bind, so that partial evaluation needs no rule: the first is known, and this one is not.
+    changes = bind(
+        program.replace(body=tangent.body, inputs=pick(inputs, tangent.reads), outputs=pick(outputs, gives)),
+        operands._replace(
+            inputs=pick((*operands.inputs, *pick(dots.inputs, moving)), tangent.reads), initials=pick(initials, gives)
+        ),
+    )
+    unchanged = [
+        ad.Zero(jax.typeof(y).to_tangent_aval()) if x is None else x for x, y in zip(initials, results, strict=True)
+    ]
+    return results, list(merge(gives, changes, omit(unchanged, gives)))
+
+
+@jaxprs.cached
+def _transposed(body: ClosedJaxpr, linear: Flags, given: Flags) -> Linear:
+    """Takes the other arguments, and then the cotangents of the `given` results."""
+    fixed = omit(body.in_avals, linear)
+
+    def function(*args: Array) -> Any:
+        def forward(*tangents: Array) -> tuple[Array, ...]:
+            return pick(jaxprs.run(body, *merge(linear, tangents, args[: len(fixed)])), given)
+
+        return jax.linear_transpose(forward, *_zeros(pick(body.in_avals, linear)))(args[len(fixed) :])
+
+    return _linear(function, fixed, pick(body.out_avals, given))
+
+
+def _transpose(cotangents: Sequence[Any], *args: Any, program: Program) -> list[Any]:
+    operands = program.operands(args)
+    linear, given = tuple(map(ad.is_undefined_primal, operands.inputs)), tuple(map(is_given, cotangents))
+    results: Sequence[Any] = [None] * sum(linear)
+    if any(linear) and any(given):
+        body, reads, gives = _transposed(program.body, linear, given)
+        inputs = (*omit(program.inputs, linear), *(output.as_input() for output in pick(program.outputs, given)))
+        outputs = [
+            Output(spec.dims, x.aval.shape, x.aval.dtype, window=spec.window)
+            for spec, x in pick(zip(program.inputs, operands.inputs, strict=True), linear)
+        ]
+        written = bind(
+            program.replace(
+                name=_of_gradient(program.name), body=body, inputs=pick(inputs, reads), outputs=pick(outputs, gives)
+            ),
+            operands._replace(
+                inputs=pick((*omit(operands.inputs, linear), *pick(cotangents, given)), reads),
+                initials=(None,) * sum(gives),
+            ),
+        )
+        results = merge(gives, written, results)
+    initials = [
+        cotangent if is_given(cotangent) and ad.is_undefined_primal(x) else None
+        for x, cotangent in zip(operands.initials, cotangents, strict=True)
+        if x is not None
+    ]
+    indices = len(args) - len(linear) - len(initials)
+    return [*[None] * indices, *merge(linear, results, [None] * len(linear)), *initials]
+
+
+def _of_gradient(name: str) -> str:
+    return name if name.endswith(" gradient") else f"{name} gradient"
+
+
+ad.primitive_jvps[program_p] = _jvp
+ad.primitive_transposes[program_p] = _transpose

@@ -1,0 +1,73 @@
+"""vmap adds an axis to the grid. No operand is repeated, and the batch axis of none is moved."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+from jax.interpreters import batching
+
+from jaxscatter._core.program import Along, Dims, Input, Operands, Output, Program, Window
+from jaxscatter._primitives.primitive import bind, program_p
+
+
+def _dims(dims: Dims, place: int | None) -> Dims:
+    shifted = tuple(Along(dim.axis + 1) if isinstance(dim, Along) else dim for dim in dims)
+    return shifted if place is None else (*shifted[:place], Along(0), *shifted[place:])
+
+
+def _window(window: Window, size: int, shape: Sequence[int]) -> Window:
+    """The same view of each of `size` arrays of this shape."""
+    return Window(window.offset, (size, *window.shape), (math.prod(shape), *window.strides))
+
+
+def _input(spec: Input, x: Array, place: int | None) -> tuple[Input, Array]:
+    if spec.window is None or place is None:
+        return dataclasses.replace(spec, dims=_dims(spec.dims, place)), x
+    x = jnp.moveaxis(x, place, 0)
+    return dataclasses.replace(spec, dims=_dims(spec.dims, 0), window=_window(spec.window, x.shape[0], x.shape[1:])), x
+
+
+def _output(spec: Output, size: int) -> Output:
+    window = spec.window and _window(spec.window, size, spec.shape)
+    return dataclasses.replace(spec, dims=_dims(spec.dims, 0), shape=(size, *spec.shape), window=window)
+
+
+def _batch(
+    axis: Any, args: Sequence[Array], places: Sequence[int | None], *, program: Program
+) -> tuple[list[Array], list[int | None]]:
+    operands = program.operands(args)
+    if all(place is None for place in places):
+        return bind(program, operands), [None] * len(program.outputs)
+    # -1 stands for an operand with no batch axis, because None stands for no operand.
+    marks = program.operands([-1 if place is None else place for place in places])
+    ids_at, inputs_at = ([None if mark < 0 else mark for mark in group] for group in (marks.ids, marks.inputs))
+    # A grouping is for one array of ids. Where they are batched, the kernels sort them again if they need to.
+    groupings = tuple(
+        grouping if grouping and max(mark, *grouping_marks) < 0 else None
+        for grouping, mark, grouping_marks in zip(operands.groupings, marks.ids, marks.groupings, strict=True)
+    )
+    inputs = [_input(*each) for each in zip(program.inputs, operands.inputs, inputs_at, strict=True)]
+    initials = tuple(
+        None if x is None else batching.bdim_at_front(x, None if mark < 0 else mark, axis.size, axis.explicit_mesh_axis)
+        for x, mark in zip(operands.initials, marks.initials, strict=True)
+    )
+    batched = program.replace(
+        grid=(axis.size, *program.grid),
+        ids=tuple(
+            dataclasses.replace(spec, dims=_dims(spec.dims, place), grouped=grouping is not None)
+            for spec, place, grouping in zip(program.ids, ids_at, groupings, strict=True)
+        ),
+        inputs=tuple(spec for spec, _ in inputs),
+        outputs=tuple(_output(spec, axis.size) for spec in program.outputs),
+    )
+    return bind(batched, Operands(operands.ids, groupings, tuple(x for _, x in inputs), initials)), [0] * len(
+        program.outputs
+    )
+
+
+batching.fancy_primitive_batchers[program_p] = _batch

@@ -1,0 +1,131 @@
+"""Which implementation and which schedule run a program. This is the one place that decides."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from typing import NamedTuple
+
+import jax
+
+from jaxscatter._core.keys import Keys
+from jaxscatter._core.layout import Layout
+from jaxscatter._core.program import Operands, Program
+
+# Past this size a result does not stay in one core's cache, so writing it once beats updating it at random.
+_CACHED_BYTES = 1 << 20
+# Sorting the ids costs about as much as moving this many bytes for each element.
+_WIDE_ROW_BYTES = 64
+# From this size a row is better summed in registers than updated in even the nearest cache.
+_HUGE_ROW_BYTES = 2048
+# A body of more operations is worth one element to a lane, even if the results are then added one by one.
+_LIGHT_BODY = 6
+# Past this side XLA's blocked matrix products are the faster.
+MAX_SIDE = 32
+
+
+@dataclasses.dataclass(frozen=True)
+class Site:
+    """Where a program is to run.
+
+    Attributes:
+        sm: the compute capability of a CUDA card, as in 90.
+        obstacle: why no kernel of ours can run there, whatever the program.
+        gpu_obstacle: why none can run on the card itself.
+    """
+
+    platform: str
+    sm: int = 90
+    obstacle: str | None = None
+    gpu_obstacle: str | None = None
+
+
+class Choice(NamedTuple):
+    name: str
+    reason: str
+
+
+def implementation(program: Program, operands: Operands, site: Site) -> Choice:
+    """Raises if one was named that cannot serve."""
+    named = program.options.implementation
+    if named == "xla":
+        return Choice("xla", "it was asked for")
+    wanted = named or {"cpu": "native", "cuda": "pallas"}.get(site.platform)
+    needs = {"native": "cpu", "pallas": "cuda"}.get(wanted or "", site.platform)
+    if wanted is None or needs != site.platform:
+        obstacle: str | None = f"the platform is {site.platform}"
+    else:
+        obstacle = site.obstacle or (site.gpu_obstacle if wanted == "pallas" else None)
+    if obstacle and named:
+        raise ValueError(
+            f"{program.name}: implementation={named!r} cannot serve, because {obstacle}. Leave implementation as None, "
+            'or pass "xla".'
+        )
+    if obstacle or wanted is None:
+        return Choice("xla", str(obstacle))
+    if not all(math.prod(x.shape) for x in (*operands.ids, *operands.inputs, *program.outputs)) or not all(
+        program.grid
+    ):
+        return Choice("xla", "an array is empty, so there is nothing for a kernel to do")
+    if named:
+        return Choice(named, "it was asked for")
+    if program.name.startswith("linalg.mm") and max(program.grid[-3:]) > MAX_SIDE:
+        return Choice("xla", f"a side is over {MAX_SIDE}, where XLA's blocked products are faster")
+    return Choice(wanted, f"the default on {site.platform}")
+
+
+def _row_bytes(layout: Layout) -> int:
+    """The bytes that one element reads or writes in its widest array."""
+    return max(layout.row_size(access) * access.dtype.itemsize for access in (*layout.inputs, *layout.outputs))
+
+
+def on_cpu(layout: Layout) -> Choice:
+    if layout.program.row_axes is None:
+        return Choice("lanes", "one element in each SIMD lane")
+    if not layout.row_axes and (not layout.accumulates(0) or _operations(layout.program) > _LIGHT_BODY):
+        return Choice("lanes", "rows of one item, so one element in each SIMD lane")
+    output, spec = layout.outputs[0], layout.program.outputs[0]
+    if not layout.accumulates(0):
+        return Choice("sweep", "each element stores a row of its own, with the lanes along it")
+    keys, row_bytes = Keys(layout), _row_bytes(layout)
+    contiguous = layout.lane_axis is not None and all(
+        abs(access.strides[layout.lane_axis]) <= 4 * access.parts for access in layout.inputs
+    )
+    # In place, few updates of a large result should not have to visit all its segments.
+    sparse = spec.initial and spec.dtype == spec.accumulator and keys.segments > 4 * keys.elements
+    if output.lookups and contiguous and not sparse and max(keys.elements, keys.segments) < 2**31 - 1:
+        large = output.nbytes // layout.count(keys.batch) > _CACHED_BYTES
+        if keys.given and row_bytes >= _WIDE_ROW_BYTES:
+            return Choice("grouped", "the ids come sorted, so each segment is summed in registers")
+        if (large and row_bytes >= _WIDE_ROW_BYTES) or layout.row_size(
+            output
+        ) * spec.accumulator.itemsize >= _HUGE_ROW_BYTES:
+            return Choice("grouped", "wide rows, so the ids are sorted and each segment is summed in registers")
+    return Choice("sweep", "the elements are added in the order they are stored, each thread into a copy of its own")
+
+
+def _operations(program: Program) -> int:
+    costly = ("exp", "log", "div")
+    return sum(_LIGHT_BODY if eqn.primitive.name in costly else 1 for eqn in program.body.jaxpr.eqns)
+
+
+def on_gpu(layout: Layout) -> Choice:
+    if not layout.accumulates(0):
+        return Choice("store", "each thread stores one vector of a row")
+    return Choice("atomic", "runs of one id are combined, and then added by atomics")
+
+
+def cuda_site(backend: object) -> Site:
+    """Mosaic aborts the process in the cases that this finds, so they must not reach it."""
+    default = jax.extend.backend.get_default_device()
+    cards = backend.local_devices() if backend is not None else []  # type: ignore[attr-defined]
+    card = default if hasattr(default, "compute_capability") else next(iter(cards), None)
+    major, minor = map(int, getattr(card, "compute_capability", "9.0").split("."))
+    sm = 10 * major + minor
+    obstacles = {
+        f"the card is sm_{sm}, and the kernels need sm_75": sm < 75,
+        f"on sm_{sm} the kernels need JAX 0.11 or later": sm < 90 and jax.__version_info__ < (0, 11),
+        f"on sm_{sm} the kernels need the card to be JAX's default device": sm < 90 and card is not default,
+        "Mosaic GPU takes at most 8 GPUs in one process": len(cards) > 8,
+    }
+    return Site("cuda", sm, gpu_obstacle=next((reason for reason, holds in obstacles.items() if holds), None))

@@ -1,0 +1,100 @@
+"""From a program to kernels, or to plain `lax`."""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import dataclasses
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+from jax import Array
+from jax.interpreters import mlir
+
+from jaxscatter import _cpu, _gpu, _xla
+from jaxscatter._core.layout import Layout
+from jaxscatter._core.program import Operands, Program
+from jaxscatter._primitives import choose
+from jaxscatter._primitives.choose import Choice, Site
+from jaxscatter._primitives.primitive import program_p, restrict
+from pallas_kernels.launch import Target
+
+
+class Step(NamedTuple):
+    """One kernel, or one piece of plain `lax`, in a lowered function."""
+
+    program: Program
+    implementation: Choice
+    schedule: Choice | None
+
+
+_steps: contextvars.ContextVar[list[Step] | None] = contextvars.ContextVar("steps", default=None)
+
+
+@contextlib.contextmanager
+def recording() -> Iterator[list[Step]]:
+    """Collects the steps of whatever is lowered inside it."""
+    steps: list[Step] = []
+    token = _steps.set(steps)
+    try:
+        yield steps
+    finally:
+        _steps.reset(token)
+
+
+def _record(step: Step) -> None:
+    if (steps := _steps.get()) is not None:
+        steps.append(step)
+
+
+def execute(program: Program, operands: Operands, site: Site) -> list[Array]:
+    """Runs a program on one device."""
+    implementation = choose.implementation(program, operands, site)
+    if implementation.name == "xla":
+        _record(Step(program, implementation, None))
+        return _xla.execute(program, operands)
+    count = len(program.outputs)
+    if program.row_axes is not None and count > 1:
+        # Each output of a row program wants its own order of elements and its own loop nest.
+        parts = (restrict(program, operands, [i == j for j in range(count)]) for i in range(count))
+        return [execute(*part, site)[0] for part in parts]
+    layout = Layout.of(program, operands)
+    schedule = choose.on_cpu(layout) if implementation.name == "native" else choose.on_gpu(layout)
+    _record(Step(program, implementation, schedule))
+    target = None if implementation.name == "native" else Target(site.sm, interpret=implementation.name == "interpret")
+    return _kernel(layout, schedule.name, target, operands)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _kernel(layout: Layout, schedule: str, target: Target | None, operands: Operands) -> list[Array]:
+    """Jitted, so that the layers of a network, which repeat one operation, share one kernel and its lowering."""
+    if target is None:
+        return _cpu.SCHEDULES[schedule](layout, operands)
+    return _gpu.SCHEDULES[schedule](layout, operands, target)
+
+
+def _site(platform: str | None, context: Any) -> Site:
+    site = choose.cuda_site(context.backend) if platform == "cuda" else Site(platform or ", ".join(context.platforms))
+    if context.lowering_parameters.for_export:
+        return dataclasses.replace(site, obstacle="an exported module must run without jaxscatter")
+    if getattr(context.axis_context, "num_devices", 1) > 1:
+        return dataclasses.replace(site, obstacle="XLA can partition only its own operations over Auto mesh axes")
+    return site
+
+
+def _lower(platform: str | None, ctx: Any, *args: Any, program: Program) -> Sequence[Any]:
+    site = _site(platform, ctx.module_context)
+
+    def function(*flat: Array) -> list[Array]:
+        return execute(program, program.operands(flat), site)
+
+    # Offsets and exact sums need 64-bit integers, whatever the user has chosen for their own arrays.
+    with jax.enable_x64(True), jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+        return mlir.lower_fun(function)(ctx, *args)
+
+
+for _platform in ("cpu", "cuda", None):
+    # Not cached, so that `explain` sees every operation. The costly part, `_kernel`, has a cache of its own.
+    mlir.register_lowering(program_p, functools.partial(_lower, _platform), _platform, cacheable=False)

@@ -1,0 +1,74 @@
+"""The primitive that runs a `Program`: binding, abstract value and dead code."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax import Array
+from jax.extend import core
+from jax.interpreters import xla
+
+from jaxscatter._core import compat, jaxprs
+from jaxscatter._core.jaxprs import merge, omit, pick
+from jaxscatter._core.program import Input, Operands, Program
+
+program_p = core.Primitive("jaxscatter")
+program_p.multiple_results = True
+program_p.def_impl(functools.partial(xla.apply_primitive, program_p))
+
+
+def bind(program: Program, operands: Operands) -> list[Array]:
+    if not program.outputs:
+        return []
+    # A custom derivative inside the body may be traced long after the body was, and capture tracers of its own.
+    program, operands = hoist(program, operands, [isinstance(x, jax.core.Tracer) for x in program.body.consts])
+    return program_p.bind(*operands.flat(), program=program)
+
+
+def hoist(program: Program, operands: Operands, which: Sequence[bool]) -> tuple[Program, Operands]:
+    """Turns some constants of the body into inputs that every element reads whole."""
+    if not any(which):
+        return program, operands
+    values = pick(program.body.consts, which)
+    inputs = tuple(Input((None,) * x.ndim) for x in values)
+    hoisted = program.replace(body=_with_arguments(program.body, tuple(which)), inputs=inputs + program.inputs)
+    return hoisted, operands._replace(inputs=values + operands.inputs)
+
+
+def _with_arguments(body: core.ClosedJaxpr, which: tuple[bool, ...]) -> core.ClosedJaxpr:
+    count, kept = sum(which), omit(body.consts, which)
+
+    def function(*args: Array) -> list[Array]:
+        return jax.core.eval_jaxpr(body.jaxpr, merge(which, args[:count], kept), *args[count:])
+
+    return jaxprs.trace(function, [*(var.aval for var in pick(body.jaxpr.constvars, which)), *body.in_avals])
+
+
+@program_p.def_abstract_eval
+def _abstract_eval(*avals: Any, program: Program) -> list[Any]:
+    return [jax.core.ShapedArray(output.shape, output.dtype) for output in program.outputs]
+
+
+def restrict(program: Program, operands: Operands, wanted: Sequence[bool]) -> tuple[Program, Operands]:
+    """The program that gives only some of the outputs. The ids all stay, since they decide what is skipped."""
+    body, used = jaxprs.prune(program.body, tuple(wanted))
+    return (
+        program.replace(body=body, inputs=pick(program.inputs, used), outputs=pick(program.outputs, wanted)),
+        operands._replace(inputs=pick(operands.inputs, used), initials=pick(operands.initials, wanted)),
+    )
+
+
+def _dce(wanted: Sequence[bool], eqn: core.JaxprEqn) -> tuple[list[bool], core.JaxprEqn | None]:
+    if not any(wanted):
+        return [False] * len(eqn.invars), None
+    places = range(len(eqn.invars))
+    program, kept = restrict(eqn.params["program"], eqn.params["program"].operands(places), wanted)
+    used = [place in kept.flat() for place in places]
+    invars, outvars = list(pick(eqn.invars, used)), list(pick(eqn.outvars, wanted))
+    return used, eqn.replace(invars=invars, outvars=outvars, params={"program": program})
+
+
+compat.register_dce(program_p, _dce)

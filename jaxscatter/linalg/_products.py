@@ -1,0 +1,72 @@
+"""Products of small matrices."""
+
+from __future__ import annotations
+
+from typing import Any, Unpack
+
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxscatter import _checks, _options
+from jaxscatter._core.program import Output, along
+from jaxscatter._options import OptionKeywords
+from jaxscatter._rowwise import Grid, Placed, multiply
+
+
+def _product(name: str, a: Any, b: Any, b_name: str, b_rank: int, keywords: OptionKeywords) -> Array:
+    """The grid is the batch, and then the rows of `a`, the axis that is summed, and any columns of `b`."""
+    a, b = _checks.array(a, "a"), _checks.array(b, b_name)
+    for x, label, rank in ((a, "a", 2), (b, b_name, b_rank)):
+        if x.ndim < rank:
+            raise ValueError(
+                f"{label} has shape {x.shape}, but {name} needs {rank} axes or more; add one, as in {label}[..., None]"
+            )
+    if a.shape[-1] != b.shape[-b_rank]:
+        raise ValueError(
+            f"a has shape {a.shape} and {b_name} has shape {b.shape}; make a's last axis as long as {b_name}'s axis {-b_rank}"
+        )
+    batch = _checks.common_shape(**{"a's leading axes": a.shape[:-2], f"{b_name}'s leading axes": b.shape[:-b_rank]})
+    shape = (*batch, a.shape[-2], *b.shape[-b_rank:])
+    leading = along(range(len(batch)))
+    row, summed, *column = along(range(len(batch), len(shape)))
+    output = Output((*leading, row, *column), (*batch, a.shape[-2], *shape[len(batch) + 2 :]), jnp.result_type(a, b))
+    inputs = [Placed(a, (*leading, row, summed)), Placed(b, (*leading, summed, *column))]
+    return Grid(name, shape, 1 + b_rank, (), _options.resolve(keywords)).run(multiply, inputs, output)
+
+
+def mm(a: ArrayLike, b: ArrayLike, **options: Unpack[OptionKeywords]) -> Array:
+    """Multiplies batches of small matrices, in true f32 (never TF32). Half precision is summed in f32.
+
+    Args:
+        a: shape `[..., m, k]`.
+        b: shape `[..., k, n]`. The leading axes of the two broadcast. A side over 32 is left to XLA by default.
+        **options: see `jaxscatter.options`.
+
+    Returns:
+        An array of shape `[..., m, n]`.
+
+    Example:
+        >>> js.linalg.mm(jnp.ones((1000, 2, 3)), jnp.ones((3, 4))).shape
+        (1000, 2, 4)
+    """
+    return _product("linalg.mm", a, b, "b", 2, options)
+
+
+def mv(a: ArrayLike, x: ArrayLike, **options: Unpack[OptionKeywords]) -> Array:
+    """Multiplies a batch of small matrices by a batch of vectors, as `mm` does.
+
+    Args:
+        a: shape `[..., m, k]`.
+        x: shape `[..., k]`. The leading axes of the two broadcast.
+        **options: see `jaxscatter.options`.
+
+    Returns:
+        An array of shape `[..., m]`.
+
+    Example:
+        >>> print(js.linalg.mv(jnp.array([[1.0, 2.0], [3.0, 4.0]]), jnp.array([[1.0, 0.0], [1.0, 1.0]])))
+        [[1. 3.]
+         [3. 7.]]
+    """
+    return _product("linalg.mv", a, x, "x", 1, options)

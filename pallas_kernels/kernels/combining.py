@@ -1,0 +1,242 @@
+"""How values meet: in registers, within a warp, in shared memory, and last by atomics in global memory."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Sequence
+
+import jax
+import numpy as np
+
+from pallas_kernels import thread
+from pallas_kernels.kernels import blocks
+from pallas_kernels.thread import WARP, Buffer, Scalar
+
+NOWHERE = -1
+# Elements that one block combines before it adds to the result, which keeps a long run of one id accurate.
+SPAN = 1024
+# A launch is cut into at least this many blocks if it can be, which fills the largest cards a few times.
+MIN_BLOCKS = 512
+# Eight blocks with a table this large fit on one multiprocessor of an H100.
+_TABLE_BYTES = 16 << 10
+_MAX_SLOTS = 64
+
+
+@dataclasses.dataclass(frozen=True)
+class Reduction:
+    """One of sum, prod, max and min.
+
+    Attributes:
+        identity: the parts of the value that changes nothing: two for a complex number, else one.
+        combine_parts: (the parts of one value, the parts of another) -> the parts of the result.
+    """
+
+    name: str
+    identity: tuple[np.generic, ...]
+    combine_parts: Callable[[Sequence[Scalar], Sequence[Scalar]], Sequence[Scalar]]
+
+    def identities(self, scalars: int) -> list[Scalar]:
+        return list(self.identity) * (scalars // len(self.identity))
+
+    def combine(self, xs: Sequence[Scalar], ys: Sequence[Scalar]) -> list[Scalar]:
+        """Combines two lists of values, each given as its parts in turn."""
+        parts = len(self.identity)
+        return [z for i in range(0, len(xs), parts) for z in self.combine_parts(xs[i : i + parts], ys[i : i + parts])]
+
+    def atomic(self, buffer: Buffer, index: Scalar, values: Sequence[Scalar], mask: Scalar) -> None:
+        """Combines real values into consecutive items. The buffer's type is at least 32 bits wide, and holds them."""
+        values = [thread.convert(x, buffer.dtype) for x in values]
+        if self.name == "sum":
+            thread.atomic("add", buffer, index, values, mask=mask)
+        elif self.name != "prod" and buffer.dtype.kind != "f":
+            thread.atomic(self.name, buffer, index, values, mask=mask)
+        else:
+            for i, x in enumerate(values):
+                (_multiply if self.name == "prod" else self._extreme)(buffer, blocks.shifted(index, i), x, mask)
+
+    def _extreme(self, buffer: Buffer, index: Scalar, x: Scalar, mask: Scalar) -> None:
+        """Floats order as signed integers if their sign is clear, and backwards as unsigned ones if it is set."""
+        signed, unsigned = (np.dtype(f"{kind}{buffer.dtype.itemsize}") for kind in "iu")
+        bits = thread.bitcast(
+            thread.apply("select", thread.apply("ne", x, x), winning_nan(self.name, buffer.dtype), x), signed
+        )
+        negative = bits < signed.type(0)
+        thread.atomic(self.name, buffer, index, [bits], mask=mask & ~negative)
+        opposite = "min" if self.name == "max" else "max"
+        thread.atomic(opposite, buffer, index, [thread.convert(bits, unsigned)], mask=mask & negative)
+
+
+def winning_nan(name: str, dtype: np.dtype) -> Scalar:
+    """The NaN that no number displaces in an atomic max or min. Initial values must hold no other."""
+    return np.copysign(dtype.type(np.nan), dtype.type(1 if name == "max" else -1))
+
+
+def _multiply(buffer: Buffer, index: Scalar, x: Scalar, mask: Scalar) -> None:
+    bits = np.dtype(f"u{buffer.dtype.itemsize}")
+
+    def attempt(state: tuple[Scalar, Scalar]) -> tuple[Scalar, Scalar]:
+        product = thread.apply("mul", thread.bitcast(state[1], buffer.dtype), x)
+        seen = thread.compare_and_swap(buffer, index, state[1], thread.bitcast(product, bits))
+        return thread.apply("ne", seen, state[1]), seen
+
+    # The first guess is the identity: a plain load could race with the other threads' swaps.
+    thread.while_loop(lambda state: state[0], attempt, (mask, buffer.dtype.type(1).view(bits)))
+
+
+def combine_runs(
+    reduction: Reduction, key: Scalar, values: Sequence[Scalar], width: int
+) -> tuple[list[Scalar], Scalar]:
+    """Combines the values of neighbours in a warp that share a key. An element takes `width` consecutive lanes.
+
+    Returns the values, and whether this thread holds those of a whole run. The whole warp must call it.
+    """
+    lane = thread.thread_in_block() & np.int32(WARP - 1)
+    is_valid = key != key.dtype.type(NOWHERE)
+    continues = (lane >= np.int32(width)) & is_valid & (thread.shuffle(key, lane - np.int32(width)) == key)
+    joined = thread.ballot(continues)
+
+    def scan() -> list[Scalar]:
+        # The last lane, up to this one, that starts a run lies in the first element of this thread's run.
+        starts = thread.apply("shl", ~joined, thread.convert(np.int32(WARP - 1) - lane, np.uint32))
+        behind = thread.convert(thread.apply("clz", starts), np.int32) + np.int32(width - 1)
+        totals, distance = list(values), width
+        while distance + width <= WARP:
+            earlier = [thread.shuffle(x, lane - np.int32(distance)) for x in totals]
+            totals = blocks.select(
+                continues & (behind >= np.int32(distance)), reduction.combine(earlier, totals), totals
+            )
+            distance *= 2
+        return totals
+
+    totals = thread.cond(joined != np.uint32(0), scan, lambda: list(values))
+    following = thread.apply("shr", joined >> np.uint32(width), thread.convert(lane, np.uint32))
+    return totals, is_valid & ((following & np.uint32(1)) == np.uint32(0))
+
+
+@dataclasses.dataclass(frozen=True)
+class Destination:
+    """An output, and where a thread's values lie in it: at `offsets` from a base that is a multiple of `alignment`.
+
+    `pitch` is the distance between the bases of neighbouring segments.
+    """
+
+    reduction: Reduction
+    offsets: tuple[int, ...]
+    alignment: int
+    pitch: int
+
+    def store(self, buffer: Buffer, base: Scalar, values: Sequence[Scalar], mask: Scalar) -> None:
+        blocks.store(buffer, base, self.offsets, self.alignment, values, mask)
+
+    def update(self, buffer: Buffer, base: Scalar, values: Sequence[Scalar], mask: Scalar) -> None:
+        """Combines into items that no other thread of this launch touches."""
+        loaded = blocks.load(buffer, base, self.offsets, self.alignment, mask)
+        old = [thread.convert(x, self.reduction.identity[0].dtype) for x in loaded]
+        self.store(buffer, base, self.reduction.combine(old, values), mask)
+
+    def atomic(self, buffer: Buffer, base: Scalar, values: Sequence[Scalar], mask: Scalar) -> None:
+        for first, places in blocks.chunks(self.offsets, self.alignment, buffer.dtype.itemsize):
+            self.reduction.atomic(buffer, blocks.shifted(base, first), [values[place] for place in places], mask)
+
+
+class HotSegments:
+    """A block's table, in shared memory, of the segments that many of its elements fall in.
+
+    Their values are combined there and reach global memory once, so few or hot segments cause no contention, and long
+    runs stay accurate. Other segments cost one read of a tag. A segment's *key* is the offset of its row in the output,
+    and a row has `width` columns, each a thread's.
+    """
+
+    def __init__(self, destination: Destination, width: int, output: Buffer, tags: Buffer, rows: Buffer) -> None:
+        self._destination, self._width, self._output, self._tags, self._rows = destination, width, output, tags, rows
+        self._nowhere = tags.dtype.type(NOWHERE)
+
+    @staticmethod
+    def shapes(
+        destination: Destination, width: int, index: np.dtype, dtype: np.dtype, share: int = 1
+    ) -> list[jax.ShapeDtypeStruct]:
+        """The shared memory of one table among `share`. A row that is too large for it gets no slot."""
+        row = width * len(destination.offsets)
+        slots = min(_TABLE_BYTES // share // (row * dtype.itemsize), _MAX_SLOTS)
+        slots = 1 << slots.bit_length() - 1 if slots else 0
+        return [jax.ShapeDtypeStruct((slots,), index), jax.ShapeDtypeStruct((slots * row,), dtype)]
+
+    def _slot(self, key: Scalar) -> Scalar:
+        segment = blocks.divide(key, self._destination.pitch)[0]
+        return thread.convert(segment, np.int32) & np.int32(self._tags.size - 1)
+
+    def _cells(self, slot: Scalar, column: Scalar) -> list[Scalar]:
+        """Neighbouring columns lie in neighbouring banks."""
+        scalars = len(self._destination.offsets)
+        first = slot * np.int32(scalars * self._width) + column
+        return [blocks.shifted(first, i * self._width) for i in range(scalars)]
+
+    def open(self, sample: Scalar, block_size: int) -> None:
+        """Gives a slot to each key that one warp's samples hold twice. The whole block must call it."""
+        if not self._tags.size:
+            return
+        me = thread.thread_in_block()
+        thread.store(self._tags, me, self._nowhere, mask=me < np.int32(self._tags.size))
+        identity = thread.convert(self._destination.reduction.identity[0], self._rows.dtype)
+
+        def clear(turn: Scalar, _: tuple[()]) -> tuple[()]:
+            cell = turn * np.int32(block_size) + me
+            thread.store(self._rows, cell, identity, mask=cell < np.int32(self._rows.size))
+            return ()
+
+        thread.fori_loop(np.int32(0), np.int32(-(-self._rows.size // block_size)), clear, ())
+        thread.barrier()
+        repeated = thread.apply("popcount", thread.match_any(sample)) > np.uint32(1)
+        thread.compare_and_swap(
+            self._tags, self._slot(sample), self._nowhere, sample, mask=repeated & (sample != self._nowhere)
+        )
+        thread.barrier()
+
+    def add(self, key: Scalar, column: Scalar, shift: Scalar, values: Sequence[Scalar], mask: Scalar) -> None:
+        """Combines a column's values into the row of `key`, in which that column lies `shift` along."""
+        if self._tags.size:
+            slot = self._slot(key)
+            is_hot = mask & (thread.load(self._tags, slot) == key)
+
+            def add_to_table() -> None:
+                for cell, x in zip(self._cells(slot, column), values, strict=True):
+                    self._destination.reduction.atomic(self._rows, cell, [x], np.True_)
+
+            thread.when(is_hot, add_to_table)
+            mask = mask & ~is_hot
+        self._destination.atomic(self._output, key + shift, values, mask)
+
+    def close(self, group: Scalar, groups: int, column: Scalar, shift: Scalar, mask: Scalar) -> None:
+        """Adds the table to the output. The whole block must call it, as `groups` groups of one row each."""
+        if not self._tags.size:
+            return
+        thread.barrier()
+
+        def flush(turn: Scalar, _: tuple[()]) -> tuple[()]:
+            slot = turn * np.int32(groups) + group
+            key = thread.load(self._tags, slot, mask=mask & (slot < np.int32(self._tags.size)), other=self._nowhere)
+
+            def add_to_output() -> None:
+                values = [thread.load(self._rows, cell) for cell in self._cells(slot, column)]
+                self._destination.atomic(self._output, key + shift, values, np.True_)
+
+            thread.when(key != self._nowhere, add_to_output)
+            return ()
+
+        thread.fori_loop(np.int32(0), np.int32(-(-self._tags.size // groups)), flush, ())
+
+
+def rounds_per_block(elements: int, per_round: int, tiles: int = 1) -> int:
+    """How many rounds of `per_round` elements a block takes: a whole span, unless that leaves too few blocks."""
+    return max(min(-(-SPAN // per_round), elements * tiles // (per_round * MIN_BLOCKS)), 1)
+
+
+def sample(first: Scalar, span: int, block_size: int) -> Scalar:
+    """The element of a block's span that this thread samples. Each warp's samples cover all of it, with no repeat."""
+    warp, lane = blocks.divide(thread.thread_in_block(), WARP)
+    if span < WARP:
+        return first + thread.convert(lane, first.dtype)
+    step = span // WARP
+    return first + thread.convert(
+        lane * np.int32(step) + blocks.divide(warp * np.int32(max(step * WARP // block_size, 1)), step)[1], first.dtype
+    )
