@@ -104,6 +104,11 @@ class Value(Operators):
     def any(self) -> Value:
         return self if self.lanes == 1 else self.kernel.intrinsic("vector.reduce.or", BOOL, 1, self)
 
+    def count(self) -> Value:
+        """How many lanes are true, of 8, 16, 32 or 64."""
+        bits = self.kernel.emit(f"bitcast {self} to i{self.lanes}", np.dtype(f"u{self.lanes // 8}"))
+        return self.apply("popcount", bits).convert(INT64)
+
 
 @dataclasses.dataclass(frozen=True)
 class Pointer:
@@ -140,8 +145,9 @@ class Pointer:
         (self + offset).store(value)
 
     def prefetch(self) -> None:
+        """Into the second-level cache, which can wait for more lines at once than the first."""
         self.kernel.declare("void @llvm.prefetch.p0(ptr, i32, i32, i32)")
-        self.kernel.line(f"call void @llvm.prefetch.p0(ptr {self.name}, i32 0, i32 3, i32 1)")
+        self.kernel.line(f"call void @llvm.prefetch.p0(ptr {self.name}, i32 0, i32 2, i32 1)")
 
     def unless(self, test: Value, other: Pointer) -> Pointer:
         text = f"select {test}, ptr {other.name}, ptr {self.name}"
@@ -355,6 +361,16 @@ class Kernel:
         for first in self.range(0, sizes[0], unroll=unroll):
             for rest in self.nest(sizes[1:], unroll):
                 yield (first, *rest)
+
+    def search(self, stop: Integer, reached: Callable[[Value], Value]) -> Value:
+        """The first number below `stop` from which on a test holds, or else `stop`."""
+        low, high = Variable(self, 0), Variable(self, stop)
+        with self.repeat(lambda: low.get() < high.get()):
+            middle = (low.get() + high.get()) >> 1
+            holds = reached(middle)
+            low.set(holds.select(low.get(), middle + 1))
+            high.set(holds.select(middle, high.get()))
+        return low.get()
 
     def phase(self, tasks: int) -> Iterator[Task]:
         """Code that runs once for each task, on any thread, after all tasks of the earlier phases."""

@@ -69,17 +69,20 @@ class Copies:
         frame, kernel = self._frame, self._kernel
         touched = sum(frame.layout.outputs[number].nbytes for number in self._numbers) * self._copies / 8
         views = [n for n, access in enumerate(frame.layout.outputs) if not access.dense and n not in self._numbers]
-        for task in kernel.phase(task_count(touched + sum(frame.layout.outputs[n].nbytes / 8 for n in views))):
+        copies = kernel.size(self._copies)
+        cleared = touched * (self._copies == 1) + sum(frame.layout.outputs[number].nbytes / 8 for number in views)
+        for task in kernel.phase(task_count(cleared) if cleared else 0):
             for number in views:
                 clear(frame, number, task)
-            for number in self._numbers:
-                self._fill(number, task)
+            with kernel.when(copies.eq(1)):
+                self._fill(kernel.value(0), task)
         for task in kernel.phase(self._tasks):
-            copy = task.number % kernel.size(self._copies)
-            yield (
-                *task.share(kernel.size(self._total), kernel.size(self._unit)),
-                {n: self._copy(n, copy) for n in self._numbers},
-            )
+            copy = task.number % copies
+            # Each thread fills its own copy, which brings it into that core's cache in order and not at random.
+            with kernel.when(copies > 1):
+                self._fill(copy, Task(kernel.value(0), kernel.value(1)))
+            start, stop = task.share(kernel.size(self._total), kernel.size(self._unit))
+            yield start, stop, {number: self._copy(number, copy) for number in self._numbers}
         if self._numbers:
             needed = self._copies > 1 or not all(map(self._is_direct, self._numbers))
             for task in kernel.phase(task_count(touched) * needed):
@@ -92,11 +95,14 @@ class Copies:
             return (scratch + (copy - 1) * pitch).unless(copy.eq(0), self._frame.outputs[number])
         return scratch + copy * pitch
 
-    def _fill(self, number: int, task: Task) -> None:
-        frame, (scratch, pitch, count) = self._frame, self._scratch[number]
-        if self._is_direct(number) and not frame.program.outputs[number].initial:
-            clear(frame, number, task)
-        _fill(frame, scratch, pitch * count, frame.identity(number), task)
+    def _fill(self, copy: Value, task: Task) -> None:
+        frame = self._frame
+        for number in self._numbers:
+            output, size = frame.program.outputs[number], self._kernel.size(frame.layout.outputs[number].size)
+            is_output = copy.eq(0) & self._is_direct(number)
+            value = map(is_output.select, frame.constant(output.start), frame.identity(number))
+            with self._kernel.when(~(is_output & output.initial)):
+                _fill(frame, self._copy(number, copy), size, list(value), task)
 
     def _merge(self, number: int, task: Task) -> None:
         frame, kernel, (scratch, pitch, count) = self._frame, self._kernel, self._scratch[number]

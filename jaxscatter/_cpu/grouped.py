@@ -7,17 +7,18 @@ ids, and the bits of the result do not depend on the threads.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from jax import Array
 
+from jaxscatter._core.dtypes import INT64
 from jaxscatter._core.keys import Keys
 from jaxscatter._core.layout import Layout
 from jaxscatter._core.program import Grouping, Operands, row_major
 from jaxscatter._cpu import sort
-from jaxscatter._cpu.builder import Integer, Task, Value, Variable
+from jaxscatter._cpu.builder import Integer, Task, Value
 from jaxscatter._cpu.copies import clear
 from jaxscatter._cpu.frame import RUN, Frame, Point, task_count, unravel
 from jaxscatter._cpu.tiles import Rows, Tile, Totals, read
@@ -68,16 +69,6 @@ class _Grouped:
     def _start(self, segment: Integer) -> Value:
         return self._kernel.at_most(self._offsets[segment], self._elements)
 
-    def _search(self, reached: Callable[[Value], Value]) -> Value:
-        """The first segment for which a test holds, or the number of segments."""
-        low, high = Variable(self._kernel, 0), Variable(self._kernel, self._segments)
-        with self._kernel.repeat(lambda: low.get() < high.get()):
-            middle = (low.get() + high.get()) >> 1
-            holds = reached(middle)
-            low.set(holds.select(low.get(), middle + 1))
-            high.set(holds.select(middle, high.get()))
-        return low.get()
-
     def _element(self, batch: Point, coordinates: dict[int, Integer]) -> list[Integer]:
         known = dict(zip(self._keys.batch, batch, strict=True)) | coordinates
         return [known.get(axis, 0) for axis in self._frame.layout.element_axes]
@@ -94,20 +85,26 @@ class _Grouped:
             found[slot], found[len(found) // 2 + slot] = digit, np.True_
         return found
 
+    def _prefetch(self, tile: Tile, batch: Point, digits: Sequence[Integer], rank: Integer) -> None:
+        frame, kernel, keys, layout = self._frame, self._kernel, self._keys, self._frame.layout
+        soon, later = (kernel.min(rank + n * _AHEAD, self._elements - 1) for n in (1, 2))
+        near = self._element_at(batch, soon)
+        found, inputs = self._found(near, digits), list(enumerate(layout.inputs))
+        gathered = [number for number, access in inputs if any(slot not in keys.slots for slot, _ in access.lookups)]
+        own = [number for number, access in inputs if any(access.strides[axis] for axis in keys.axes)]
+        self._rows.prefetch(gathered, near, found, tile)
+        # Where the elements are in order already, the hardware does better without advice.
+        with kernel.when(self._order[soon].convert(INT64).ne(soon)):
+            self._rows.prefetch(own, near, found, tile)
+            far = self._element_at(batch, later)
+            for slot, access in enumerate(layout.ids):
+                if slot not in keys.slots:
+                    steps = (i * frame.stride(access, stride) for i, stride in zip(far, access.strides, strict=False))
+                    (frame.ids[slot] + sum(steps)).prefetch()
+
     def _add(self, totals: Totals, tile: Tile, batch: Point, digits: Sequence[Integer], rank: Integer) -> None:
-        frame, kernel, layout = self._frame, self._kernel, self._frame.layout
-        far, near = (self._element_at(batch, kernel.min(rank + n * _AHEAD, self._elements - 1)) for n in (2, 1))
-        for slot, access in enumerate(layout.ids):
-            if slot not in self._keys.slots:
-                offset = sum(i * frame.stride(access, stride) for i, stride in zip(far, access.strides, strict=False))
-                (frame.ids[slot] + offset).prefetch()
-        scattered = [
-            number
-            for number, access in enumerate(layout.inputs)
-            if any(access.strides[axis] for axis in self._keys.axes)
-            or any(slot not in self._keys.slots for slot, _ in access.lookups)
-        ]
-        self._rows.prefetch(scattered, near, self._found(near, digits), tile)
+        frame, kernel = self._frame, self._kernel
+        self._prefetch(tile, batch, digits, rank)
         element = self._element_at(batch, rank)
         found = self._found(element, digits)
         with kernel.when(frame.targets(0, element, found)[0][1]):
@@ -122,7 +119,7 @@ class _Grouped:
         kernel, rows = self._kernel, self._rows
         for block in kernel.range(*task.share(self._blocks)):
             first, end = block * self._block, (block + 1) * self._block
-            segment = self._search(lambda segment: self._start(segment + 1) >= end)  # noqa: B023
+            segment = kernel.search(self._segments, lambda segment: self._start(segment + 1) >= end)  # noqa: B023
             with kernel.when((segment < self._segments) & (self._start(segment) <= first)):
                 digits = unravel(segment, self._digits)
                 for batch in kernel.nest(self._batch):
@@ -136,7 +133,9 @@ class _Grouped:
         """A task's share counts elements and segments alike, so that empty segments are spread evenly too."""
         frame, kernel = self._frame, self._kernel
         cuts = task.share(self._start(self._segments) + self._segments)
-        first, end = (self._search(lambda segment: self._start(segment) + segment >= cut) for cut in cuts)  # noqa: B023
+        first, end = (
+            kernel.search(self._segments, lambda segment: self._start(segment) + segment >= cut) for cut in cuts
+        )  # noqa: B023
         end = (task.number + 1).eq(task.count).select(self._segments, end)
         for batch in kernel.nest(self._batch):
             for segment in kernel.range(first, end):

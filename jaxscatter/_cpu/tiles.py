@@ -18,6 +18,8 @@ _TILE = 8
 _WHOLE_ROW = 12
 # A sum along the row of up to this many terms is unrolled.
 _UNROLLED = 8
+# Fewer terms than this are added as scalars, which beats adding across the lanes of a vector.
+_SHORTEST_VECTOR = 4
 _CACHE_LINE = 64
 # The hardware's prefetcher takes over after this many bytes of a row.
 _PREFETCHED = 512
@@ -117,6 +119,7 @@ class Rows:
         # The lanes run along a summed axis, so they are combined last. Few pieces leave registers for wider vectors.
         widest = self._vector * max(_TILE // 2 // len(tile), 1)
         step = min(widest, 1 << self._length.bit_length() - 1) if self._length > self._vector else self._length
+        step = 1 if self._length < _SHORTEST_VECTOR else step
         whole = self._length - self._length % step
         for first, end, lanes in [
             (0, whole, step),
@@ -124,9 +127,7 @@ class Rows:
         ]:
             partial = self.totals([Piece(piece.place, lanes) for piece in tile])
             for place in self._summed_places():
-                for start in self._kernel.range(
-                    first, end, lanes, unroll=(end - first) // lanes * len(tile) <= _UNROLLED
-                ):
+                for start in self._kernel.range(first, end, lanes, unroll=(end - first) // lanes <= _UNROLLED // 2):
                     at = place | {self._lane: start}
                     self.merge(partial, [self._values(element, found, piece.place | at, lanes) for piece in tile])
             self.merge(totals, [self._frame.across(0, parts) for parts in read(partial)])

@@ -16,8 +16,9 @@ from pallas_kernels.launch import Target, launch
 from pallas_kernels.thread import WARP, Buffer, Scalar
 
 BLOCK = 256
-# Independent loads that a thread has in flight. More would cost registers, and so resident threads.
+# How many columns a thread loads before it uses any, and how many terms of theirs. More would cost registers, and so resident threads.
 _IN_FLIGHT = 4
+_TERMS_IN_FLIGHT = 12
 # A sum along the row of up to this many terms is unrolled.
 _UNROLLED = 8
 # Rows of fewer columns are combined across the lanes of a warp; wider ones in the registers of one thread.
@@ -82,7 +83,9 @@ class Rows:
                 totals = reduction.combine(totals, values)
             return totals
         start = reduction.identities(len(self.destination.offsets))
-        return thread.fori_loop(number(0), number(turns), lambda turn, xs: reduction.combine(xs, term(turn)), start)
+        # Given the count, the compiler would unroll all of it and hold every load in a register.
+        count = thread.apply("opaque", number(turns))
+        return thread.fori_loop(number(0), count, lambda turn, xs: reduction.combine(xs, term(turn)), start)
 
     def number(self, x: Scalar) -> Scalar:
         return thread.convert(x, self.index)
@@ -92,7 +95,7 @@ def store_rows(job: Rows, output: jax.Array | jax.ShapeDtypeStruct) -> jax.Array
     """For elements that each have a row of their own. Several lanes share a column whose terms are contiguous."""
     sharing = min(1 << job.contiguous_terms.bit_length() - 1, WARP) if job.contiguous_terms > _IN_FLIGHT else 1
     threads = job.elements * job.columns * sharing
-    turns = max(min(_IN_FLIGHT * sharing // job.terms, threads // (BLOCK * combining.MIN_BLOCKS)), 1)
+    turns = max(min(_IN_FLIGHT, _TERMS_IN_FLIGHT * sharing // job.terms, threads // (BLOCK * combining.MIN_BLOCKS)), 1)
 
     def body(inputs: list[Buffer], outputs: list[Buffer], *_: list[Buffer]) -> None:
         work, number = job.work(inputs), job.index.type

@@ -1,0 +1,67 @@
+"""Prints one table for whichever device JAX finds."""
+
+from __future__ import annotations
+
+import os
+import re
+import subprocess
+import sys
+from collections.abc import Sequence
+
+# PyTorch's idle threads would otherwise spin through the next contender's turn, and JAX would take all of a GPU.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+import jax
+import jax.numpy as jnp
+from absl import app, flags
+
+import jaxscatter as js
+from benchmarks import products, race, sums
+from jaxscatter._cpu import machine
+
+_ONLY = flags.DEFINE_string("only", "", "Run the cases whose name matches this regular expression.")
+_ROUNDS = flags.DEFINE_integer("rounds", 15, "How many turns each contender takes.", lower_bound=1)
+_PEERS = flags.DEFINE_boolean("peers", True, "Race the other libraries that are installed.")
+
+CASES = [*sums.CASES, *products.CASES]
+_COLUMNS = ("Work", "Ours, ms", "Stock JAX", "Target", "Rewrite", "Peers", "Bytes alone", "Compile, s", "Scratch, MB")
+
+
+def _heading() -> str:
+    device = jax.devices()[0].device_kind if race.on_gpu() else f"{machine.host().cpu}, {machine.threads()} threads"
+    commit = subprocess.run("git describe --always --dirty", shell=True, capture_output=True, text=True).stdout.strip()
+    return f"{device}; JAX {jax.__version__}; commit {commit or 'unknown'}. Each ratio is that time divided by ours."
+
+
+def _row(case: race.Case, result: race.Result) -> list[str]:
+    ratios = {name: seconds / result.seconds["ours"] for name, seconds in result.seconds.items()}
+    shown = {name: f"{ratio:.{2 if ratio < 2 else 1}f}×" for name, ratio in ratios.items()}
+    target = case.gpu if race.on_gpu() else case.cpu
+    return [
+        case.name,
+        f"{1e3 * result.seconds['ours']:.3g}",
+        shown["stock"],
+        "" if target is None else f"{target:.3g}×" + " **missed**" * (ratios["stock"] < target),
+        shown.get("rewrite", ""),
+        ", ".join(
+            f"{name} {text}" for name, text in shown.items() if name not in ("ours", "stock", "rewrite", "bytes")
+        ),
+        shown["bytes"],
+        f"{result.compile_seconds:.2f}",
+        f"{result.scratch_bytes / 1e6:.1f}",
+    ]
+
+
+def main(_: Sequence[str]) -> None:
+    cases = [case for case in CASES if re.search(_ONLY.value, case.name)]
+    if not cases:
+        sys.exit(f"--only={_ONLY.value} matches none of:\n" + "\n".join(case.name for case in CASES))
+    js.segment_sum(jnp.ones(2, int), jnp.zeros(2, int), 1)  # Loading the compilers is not any one kernel's cost.
+    print(_heading(), "", f"| {' | '.join(_COLUMNS)} |", "|---" + "|--:" * (len(_COLUMNS) - 1) + "|", sep="\n")
+    for case in cases:
+        print(f"| {' | '.join(_row(case, race.run(case.build(), _ROUNDS.value, _PEERS.value)))} |", flush=True)
+
+
+if __name__ == "__main__":
+    app.run(main)

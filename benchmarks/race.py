@@ -1,0 +1,140 @@
+"""Times several ways to do one piece of work, side by side."""
+
+from __future__ import annotations
+
+import concurrent.futures
+import dataclasses
+import importlib.util
+import os
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+# A contender runs for about this long in each round, and at least once.
+_TURN_SECONDS = 0.03
+# A contender that has used this long takes no more turns after its third.
+_PATIENCE_SECONDS = 2.0
+
+
+@dataclasses.dataclass(frozen=True)
+class Race:
+    """One piece of work. The JAX functions take `args`, and must agree with `stock`.
+
+    Attributes:
+        rewrite: what a user who knows XLA would write in place of the stock form.
+        peers: for each other library, a function that takes NumPy `args`, sets up, and returns the work to time.
+    """
+
+    args: Sequence[Any]
+    ours: Callable[..., Any]
+    stock: Callable[..., Any]
+    rewrite: Callable[..., Any] | None = None
+    peers: Mapping[str, Callable[..., Callable[[], Any]]] = dataclasses.field(default_factory=dict)
+    tolerance: float = 1e-3
+    invariant: Callable[[Any], Any] = lambda result: result
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    """A race that is built when it is run, and how many times faster than stock JAX it should be."""
+
+    name: str
+    build: Callable[[], Race]
+    cpu: float | None = None
+    gpu: float | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Result:
+    seconds: dict[str, float]
+    compile_seconds: float
+    scratch_bytes: int
+
+
+def on_gpu() -> bool:
+    return jax.default_backend() == "gpu"
+
+
+def torch_peer(function: Callable[..., Any]) -> dict[str, Callable[..., Callable[[], Any]]]:
+    """`function(torch, *tensors)` as a peer. Ids become int64, which PyTorch's fast paths want."""
+
+    def set_up(*args: Any) -> Callable[[], Any]:
+        import torch
+
+        def tensor(x: np.ndarray) -> Any:
+            wide = torch.tensor(x.astype({"i": np.int64, "V": np.float32}.get(x.dtype.kind, x.dtype)))
+            return (wide.bfloat16() if x.dtype == jnp.bfloat16 else wide).to("cuda" if on_gpu() else "cpu")
+
+        tensors = [tensor(x) if isinstance(x, np.ndarray) else x for x in args]
+        return lambda: (function(torch, *tensors), on_gpu() and torch.cuda.synchronize())
+
+    return {"torch": set_up}
+
+
+def _moving_bytes(args: Any, result: Any) -> Callable[[], Any]:
+    """Reads every argument once and writes as many bytes as the result has, and does nothing else."""
+    written = sum(x.nbytes for x in jax.tree.leaves(result))
+    if on_gpu():
+        words = jnp.zeros((sum(x.nbytes for x in jax.tree.leaves(args)) + written) // 8, jnp.uint32)
+        copy = jax.jit(lambda x: x + 1)
+        return lambda: copy(words)
+    threads = os.cpu_count() or 1
+    pool = concurrent.futures.ThreadPoolExecutor(threads)
+    pieces = [np.array_split(np.asarray(x).reshape(-1).view(np.uint8), threads) for x in jax.tree.leaves(args)]
+
+    def move() -> None:
+        fresh = np.array_split(np.empty(written, np.uint8), threads)
+        list(pool.map(lambda i: ([piece[i].max(initial=0) for piece in pieces], fresh[i].fill(1)), range(threads)))
+
+    return move
+
+
+def _turn(work: Callable[[], Any], calls: int) -> float:
+    """A GPU gets all its calls before we wait, as in a real program. On a CPU they would then run side by side."""
+    start = time.perf_counter()
+    for call in range(calls):
+        result = work()
+        if not on_gpu() or call == calls - 1:
+            jax.block_until_ready(result)
+        del result
+    return (time.perf_counter() - start) / calls
+
+
+def _check(race: Race, name: str, got: Any, expected: Any) -> None:
+    for x, y in zip(*(jax.tree.leaves(race.invariant(result)) for result in (got, expected)), strict=True):
+        x, y = (jnp.nan_to_num(z.astype(jnp.float32), posinf=0, neginf=0) for z in (x, y))
+        if not (error := float(jnp.linalg.norm((x - y).ravel()) / jnp.linalg.norm(y.ravel()))) <= race.tolerance:
+            raise AssertionError(f"{name} differs from stock JAX by {error:.1e}")
+
+
+def run(race: Race, rounds: int, peers: bool) -> Result:
+    args = jax.block_until_ready(jax.tree.map(jnp.array, race.args))
+    start = time.perf_counter()
+    ours = jax.jit(race.ours).lower(*args).compile()
+    compile_seconds = time.perf_counter() - start
+    functions = {"ours": ours, "stock": jax.jit(race.stock)} | (
+        {"rewrite": jax.jit(race.rewrite)} if race.rewrite else {}
+    )
+    expected = functions["stock"](*args)
+    for name in functions.keys() - {"stock"}:
+        _check(race, name, functions[name](*args), expected)
+
+    works = {name: lambda function=function: function(*args) for name, function in functions.items()}
+    works["bytes"] = _moving_bytes(args, expected)
+    del expected
+    for name, set_up in race.peers.items():
+        if peers and importlib.util.find_spec(name):
+            works[name] = set_up(*jax.device_get(args))
+    calls = {name: max(int(_TURN_SECONDS / min(_turn(work, 1), _turn(work, 1))), 1) for name, work in works.items()}
+    times: dict[str, list[float]] = {name: [] for name in works}
+    for _ in range(rounds):
+        for name, work in works.items():
+            if len(times[name]) < 3 or sum(times[name]) * calls[name] < _PATIENCE_SECONDS:
+                times[name].append(_turn(work, calls[name]))
+    seconds = {name: statistics.median(samples) for name, samples in times.items()}
+    return Result(seconds, compile_seconds, ours.memory_analysis().temp_size_in_bytes)
