@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import concurrent.futures
+import contextlib
 import dataclasses
 import importlib.util
+import io
 import os
 import statistics
 import time
@@ -74,6 +76,18 @@ def torch_peer(function: Callable[..., Any]) -> dict[str, Callable[..., Callable
         return lambda: (function(torch, *tensors), on_gpu() and torch.cuda.synchronize())
 
     return {"torch": set_up}
+
+
+def warp_peer(name: str) -> dict[str, Callable[..., Callable[[], Any]]]:
+    """A function of `warp_kernels` as a peer."""
+
+    def set_up(*args: Any) -> Callable[[], Any]:
+        with contextlib.redirect_stdout(io.StringIO()):  # Warp reports on its start and on each module that it loads.
+            work = getattr(importlib.import_module("benchmarks.warp_kernels"), name)(*args)
+            work()
+        return work
+
+    return {"warp": set_up}
 
 
 def _moving_bytes(args: Any, result: Any) -> Callable[[], Any]:

@@ -11,16 +11,42 @@ import numpy as np
 from jax import Array
 
 from jaxscatter._core.dtypes import INT32, SUPPORTED, Constant, is_inexact
+from jaxscatter._core.reductions import REDUCTIONS, SUM, Reduction
+from jaxscatter._views import View
 
 
 def array(x: Any, name: str) -> Array:
     try:
-        x = x if isinstance(x, jax.Array) else jnp.asarray(x)
+        x = x if isinstance(x, jax.Array) else x._copy() if isinstance(x, View) else jnp.asarray(x)
     except (TypeError, ValueError) as error:
         raise TypeError(f"{name} must be an array of numbers, but is {type(x).__name__}: {error}") from error
-    if not any(x.dtype == dtype for dtype in SUPPORTED):
-        raise TypeError(f"{name} has dtype {x.dtype}, which jaxscatter does not take; cast it to a wider type")
+    check_dtype(x, name)
     return x
+
+
+def data(x: Any, name: str) -> Any:
+    """An array, or a view as it is."""
+    return x if isinstance(x, View) else array(x, name)
+
+
+def check_dtype(x: Any, name: str) -> None:
+    if not any(x.dtype == dtype for dtype in SUPPORTED):
+        raise TypeError(f"{name} has dtype {x.dtype}, which jaxscatter does not take; cast it to a plain number type")
+
+
+def reduction(op: Any, *others: str) -> Reduction:
+    """The reduction that `op` names. The `others` are further names that the caller takes, as sums."""
+    if op not in (*REDUCTIONS, *others):
+        raise ValueError(f"op is {op!r}; use one of {(*REDUCTIONS, *others)}")
+    return REDUCTIONS.get(op, SUM)
+
+
+def holds(dtype: np.dtype, owner: str, x: Any, name: str) -> None:
+    """Checks that values can be combined into an array without losing their fractions or imaginary parts."""
+    kinds = (jnp.bool_, jnp.integer, jnp.floating, jnp.complexfloating)
+    ranks = [[jnp.issubdtype(each, kind) for kind in kinds].index(True) for each in (x.dtype, dtype)]
+    if ranks[0] > ranks[1]:
+        raise TypeError(f"{name} has dtype {x.dtype}, which {owner}'s {dtype} cannot hold; cast one of them")
 
 
 def ids(x: Any, name: str, bound: int | None = None) -> Array:

@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, Unpack
 
-import jax.numpy as jnp
-import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
@@ -26,7 +24,9 @@ def indices(ids: Any, bounds: Sequence[Any], owner: str, axis: int = 0) -> tuple
         raise ValueError(f"ids addresses {len(several)} axes, but {owner} has {len(bounds)} from axis {axis} on")
     names = [f"ids[{i}]" for i in range(len(several))] if isinstance(ids, tuple) else ["ids"]
     checked = [
-        Index.of(x, bounds[i], name, f"the length of {owner}'s axis {axis + i}")
+        Index.of(
+            x, bounds[i], name, "num_segments" if bounds[i] is None else f"the length of {owner}'s axis {axis + i}"
+        )
         for i, (x, name) in enumerate(zip(several, names, strict=True))
     ]
     return checked, _checks.common_shape(**{name: index.ids.shape for name, index in zip(names, checked, strict=True)})
@@ -39,11 +39,6 @@ def _slices(name: str, x: Any, owner: str, ids: Any, axis: Any, keywords: Option
     return Segmentation.of(name, x.shape[:axis], checked, elements, after, _options.resolve(keywords))
 
 
-def _kind(dtype: np.dtype) -> int:
-    kinds = (jnp.bool_, jnp.integer, jnp.floating, jnp.complexfloating)
-    return next(rank for rank, kind in enumerate(kinds) if jnp.issubdtype(dtype, kind))
-
-
 def _scatter(grid: Segmentation, operand: Array, updates: Any, op: str) -> Array:
     updates = _checks.array(updates, "updates")
     if not _checks.broadcasts_to(updates.shape, grid.shape):
@@ -51,10 +46,7 @@ def _scatter(grid: Segmentation, operand: Array, updates: Any, op: str) -> Array
             f"updates has shape {updates.shape}, which does not broadcast to {grid.shape}; give one slice of the "
             "operand for each id"
         )
-    if _kind(updates.dtype) > _kind(operand.dtype):
-        raise TypeError(
-            f"updates has dtype {updates.dtype}, which the operand's {operand.dtype} cannot hold; cast one of them"
-        )
+    _checks.holds(operand.dtype, "the operand", updates, "updates")
     if op != "sum":
         raise ValueError(f'op is {op!r}; use "sum"')
     return grid.reduce(identity, [grid.per_element(updates)], operand.dtype, SUM, operand)

@@ -41,6 +41,10 @@ def resolve(keywords: OptionKeywords) -> Options:
     return _changed(current, {name: value for name, value in keywords.items() if value is not None})
 
 
+def exactly(resolved: Options) -> contextlib.AbstractContextManager[None]:
+    return _current(resolved)
+
+
 @contextlib.contextmanager
 def options(**changes: Unpack[OptionKeywords]) -> Iterator[None]:
     """Sets options for every operation that is traced inside the block. Those not named keep their values.

@@ -94,9 +94,17 @@ class Index:
             bound = _largest_plus_one(ids, name, bound_name)
         return cls(_checks.ids(ids, name, bound), bound)
 
+    def last(self) -> Array:
+        """The largest good id, in the type of the ids. 0 if there is none."""
+        if isinstance(self.bound, int):
+            return jnp.asarray(min(max(self.bound - 1, 0), np.iinfo(self.ids.dtype).max), self.ids.dtype)
+        return jnp.asarray(self.bound - 1).astype(self.ids.dtype)
+
     def clipped(self) -> Index:
-        top = min(self.bound - 1, np.iinfo(self.ids.dtype).max) if isinstance(self.bound, int) else self.bound - 1
-        return Index(jnp.clip(self.ids, 0, top), self.bound) if self.bound != 0 else self
+        return Index(jnp.clip(self.ids, 0, self.last()), self.bound)
+
+    def broadcast(self, shape: tuple[int, ...]) -> Index:
+        return self if self.ids.shape == shape else Index(jnp.broadcast_to(self.ids, shape), self.bound)
 
     def placed(self, dims: Dims) -> PlacedIndex:
         return PlacedIndex(Ids(dims, self.bound, self.grouping is not None), self.ids, self.grouping)

@@ -7,9 +7,18 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
-from jax._src import config, source_info_util
+from jax._src import config, source_info_util, util
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 from jax.interpreters import partial_eval as pe
+
+
+weak_cache = util.weakref_lru_cache
+
+
+def plain_type(x: Any) -> jax.ShapeDtypeStruct:
+    """The shape and dtype of a value, without its sharding."""
+    aval = jax.typeof(x)
+    return jax.ShapeDtypeStruct(aval.shape, aval.dtype, weak_type=aval.weak_type)
 
 
 def source_line(eqn: JaxprEqn) -> str:

@@ -13,12 +13,19 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn
 from jax.interpreters import partial_eval as pe
 
 from jaxscatter._core import compat
-from jaxscatter._core.program import abstract
+from jaxscatter._core.program import Program, abstract
 
 T = TypeVar("T")
 
 # Bounded, so that a process which traces new functions for ever does not grow.
 cached = functools.lru_cache(maxsize=512)
+
+# For a function whose first argument is a body: its entries go when the body does, and with them what it closed over.
+per_body = compat.weak_cache
+
+# Primitives that are defined by other JAX code: name -> function(*operands, **parameters) that returns a list.
+# The layers above add their own.
+EXPANSIONS: dict[str, Callable[..., Sequence[jax.Array]]] = {}
 
 # Primitives that only call a jaxpr, and the parameter that holds it.
 CALLS = {
@@ -64,7 +71,7 @@ def run(body: ClosedJaxpr, *args: Any) -> list[Any]:
     return core.jaxpr_as_fun(body)(*args)
 
 
-@cached
+@per_body
 def prune(body: ClosedJaxpr, wanted: tuple[bool, ...]) -> tuple[ClosedJaxpr, tuple[bool, ...]]:
     """The body that gives only the wanted results, and which of the arguments it still takes."""
     jaxpr, constants, used = pe.dce_jaxpr_consts(body.jaxpr, list(wanted))
@@ -77,8 +84,19 @@ def equations(jaxpr: Any) -> Iterator[JaxprEqn]:
     """Every equation, those of nested jaxprs included."""
     for eqn in compat.closed(jaxpr).jaxpr.eqns:
         yield eqn
-        for inner in core.jaxprs_in_params(eqn.params):
+        for inner in inner_jaxprs(eqn):
             yield from equations(inner)
+
+
+def inner_jaxprs(eqn: JaxprEqn) -> list[Any]:
+    programs = [value for value in eqn.params.values() if isinstance(value, Program)]
+    return [*core.jaxprs_in_params(eqn.params), *(program.body for program in programs)]
+
+
+def expand(eqn: JaxprEqn, function: Callable[..., Any]) -> ClosedJaxpr:
+    """The jaxpr of a function that defines an equation."""
+    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+        return trace(lambda *args: function(*args, **eqn.params), [var.aval for var in eqn.invars])
 
 
 def interpret(body: Any, args: Sequence[Any], constant: Callable[..., Any], apply: Callable[..., Any]) -> list[Any]:

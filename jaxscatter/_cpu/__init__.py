@@ -1,7 +1,9 @@
 """The CPU kernels: loop nests that are compiled with LLVM for the actual row, types and processor."""
 
 from jaxscatter._cpu.grouped import grouped
-from jaxscatter._cpu.lanes import lanes
+from jaxscatter._cpu.lanes import element_of, lanes
 from jaxscatter._cpu.sweep import sweep
 
 SCHEDULES = {"sweep": sweep, "grouped": grouped, "lanes": lanes}
+
+__all__ = ["SCHEDULES", "element_of"]

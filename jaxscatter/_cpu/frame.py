@@ -73,8 +73,7 @@ class Frame:
 
     def targets(self, number: int, point: Point, found: Sequence[Any], lanes: int = 1) -> list[tuple[Value, Value]]:
         """For each position: its offset in an output, and whether it is written."""
-        results = self.run(self.element.targets[number], [*self.whole(point), *found], lanes)
-        return list(zip(results[: len(results) // 2], results[len(results) // 2 :], strict=True))
+        return self.element.pair(self.run(self.element.targets[number], [*self.whole(point), *found], lanes))
 
     def combine(self, number: int, old: Sequence[Value], new: Sequence[Value]) -> list[Value]:
         return self.run(self.element.combines[number], [*old, *new], max(x.lanes for x in (*old, *new)))

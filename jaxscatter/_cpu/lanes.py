@@ -15,6 +15,7 @@ from jaxscatter._cpu import machine, memory
 from jaxscatter._cpu.builder import Integer, Pointer, Value
 from jaxscatter._cpu.copies import Copies
 from jaxscatter._cpu.frame import RUN, Frame
+from jaxscatter._scalarize import element
 
 # A block of up to this many items is committed by straight code; a larger one by a loop.
 _UNROLLED = 16
@@ -27,6 +28,10 @@ def plan(layout: Layout) -> tuple[int, int]:
     last = layout.element_rank - 1
     axis = last if layout.grid[last] >= 2 * width else max(layout.element_axes[::-1], key=layout.grid.__getitem__)
     return axis, width if layout.grid[axis] >= width else 1
+
+
+def element_of(layout: Layout) -> element.Element:
+    return element.build(layout, INT64, plan(layout)[0])
 
 
 def lanes(layout: Layout, operands: Operands) -> list[Array]:

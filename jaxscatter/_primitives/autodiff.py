@@ -12,11 +12,12 @@ from jax import Array
 from jax.extend.core import ClosedJaxpr
 from jax.interpreters import ad
 
-from jaxscatter._core import jaxprs
+from jaxscatter._core import compat, jaxprs
 from jaxscatter._core.dtypes import is_inexact
 from jaxscatter._core.jaxprs import merge, omit, pick
-from jaxscatter._core.program import Output, Program
+from jaxscatter._core.program import Output, Program, grid_axes, id_slots
 from jaxscatter._primitives.primitive import bind, program_p
+from jaxscatter._scalarize.arrays import MAX_ITEMS, SMALL
 
 Flags = tuple[bool, ...]
 
@@ -41,7 +42,7 @@ def _zeros(avals: Sequence[Any]) -> list[Array]:
     return [jnp.zeros(aval.shape, aval.dtype) for aval in avals]
 
 
-@jaxprs.cached
+@jaxprs.per_body
 def differentiate(body: ClosedJaxpr, moving: Flags) -> tuple[ClosedJaxpr, Linear]:
     """The body's primal and its tangent, which takes the tangents of the `moving` arguments after the others."""
     count, results = len(moving), len(body.out_avals)
@@ -97,7 +98,7 @@ def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, program: Program)
     return results, list(merge(gives, changes, omit(unchanged, gives)))
 
 
-@jaxprs.cached
+@jaxprs.per_body
 def _transposed(body: ClosedJaxpr, linear: Flags, given: Flags) -> Linear:
     """Takes the other arguments, and then the cotangents of the `given` results."""
     fixed = omit(body.in_avals, linear)
@@ -117,6 +118,7 @@ def _transpose(cotangents: Sequence[Any], *args: Any, program: Program) -> list[
     results: Sequence[Any] = [None] * sum(linear)
     if any(linear) and any(given):
         body, reads, gives = _transposed(program.body, linear, given)
+        _refuse_tables(program, linear, body)
         inputs = (*omit(program.inputs, linear), *(output.as_input() for output in pick(program.outputs, given)))
         outputs = [
             Output(spec.dims, x.aval.shape, x.aval.dtype, window=spec.window)
@@ -139,6 +141,21 @@ def _transpose(cotangents: Sequence[Any], *args: Any, program: Program) -> list[
     ]
     indices = len(args) - len(linear) - len(initials)
     return [*[None] * indices, *merge(linear, results, [None] * len(linear)), *initials]
+
+
+def _refuse_tables(program: Program, linear: Flags, transposed: ClosedJaxpr) -> None:
+    """The transpose of `table[k]` is a whole table, zero but for one item, for every element."""
+    for spec, aval in pick(zip(program.inputs, program.body.in_avals, strict=True), linear):
+        is_shared = not id_slots(spec.dims) and len(grid_axes(spec.dims)) < len(program.grid)
+        if aval.size > (SMALL if is_shared else MAX_ITEMS):
+            spreading = ("scatter-add", "dynamic_update_slice", *["pad"] * (aval.size > MAX_ITEMS))
+            for eqn in jaxprs.equations(transposed):
+                if eqn.primitive.name in spreading and eqn.outvars[0].aval.size > SMALL:
+                    raise ValueError(
+                        f"{program.name} looks up in a table of shape {aval.shape} at {compat.source_line(eqn)}, and the "
+                        "gradient of that would be a whole table for each element. Pass the table as "
+                        "js.rows(table, ids), or stop its gradient."
+                    )
 
 
 def _of_gradient(name: str) -> str:

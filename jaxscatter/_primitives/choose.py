@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import dataclasses
 import math
+import warnings
 from typing import NamedTuple
 
 import jax
 
+from jaxscatter import _cpu, _gpu
 from jaxscatter._core.keys import Keys
 from jaxscatter._core.layout import Layout
 from jaxscatter._core.program import Operands, Program
+from jaxscatter._scalarize.scalars import Unsupported
 
 # Past this size a result does not stay in one core's cache, so writing it once beats updating it at random.
 _CACHED_BYTES = 1 << 20
@@ -67,11 +70,29 @@ def implementation(program: Program, operands: Operands, site: Site) -> Choice:
         program.grid
     ):
         return Choice("xla", "an array is empty, so there is nothing for a kernel to do")
+    if reason := _unsupported(program, operands, wanted):
+        message = f"{program.name} cannot become a kernel, because of {reason}"
+        if named:
+            raise NotImplementedError(f'{message}. Change the body, or pass implementation="xla".')
+        warnings.warn(
+            f'{message}. It runs as plain XLA; implementation="xla" does so without this warning.', stacklevel=1
+        )
+        return Choice("xla", reason)
     if named:
         return Choice(named, "it was asked for")
     if program.name.startswith("linalg.mm") and max(program.grid[-3:]) > MAX_SIDE:
         return Choice("xla", f"a side is over {MAX_SIDE}, where XLA's blocked products are faster")
     return Choice(wanted, f"the default on {site.platform}")
+
+
+def _unsupported(program: Program, operands: Operands, wanted: str) -> str | None:
+    """What keeps a user's body from being compiled. The scalar code that this builds is kept for the kernel."""
+    if program.row_axes is None:
+        try:
+            (_cpu if wanted == "native" else _gpu).element_of(Layout.of(program, operands))
+        except Unsupported as error:
+            return str(error) if error.located else f"an operand or a result: {error}"
+    return None
 
 
 def _row_bytes(layout: Layout) -> int:
@@ -86,7 +107,7 @@ def on_cpu(layout: Layout) -> Choice:
         return Choice("lanes", "rows of one item, so one element in each SIMD lane")
     output, spec = layout.outputs[0], layout.program.outputs[0]
     if not layout.accumulates(0):
-        return Choice("sweep", "each element stores a row of its own, with the lanes along it")
+        return Choice("sweep", "no two elements meet; lanes along the row")
     keys, row_bytes = Keys(layout), _row_bytes(layout)
     contiguous = layout.lane_axis is not None and all(
         abs(access.strides[layout.lane_axis]) <= 4 * access.parts for access in layout.inputs
@@ -96,12 +117,12 @@ def on_cpu(layout: Layout) -> Choice:
     if output.lookups and contiguous and not sparse and max(keys.elements, keys.segments) < 2**31 - 1:
         large = output.nbytes // layout.count(keys.batch) > _CACHED_BYTES
         if keys.given and row_bytes >= _WIDE_ROW_BYTES:
-            return Choice("grouped", "the ids come sorted, so each segment is summed in registers")
+            return Choice("grouped", "wide rows, and the ids come sorted")
         if (large and row_bytes >= _WIDE_ROW_BYTES) or layout.row_size(
             output
         ) * spec.accumulator.itemsize >= _HUGE_ROW_BYTES:
-            return Choice("grouped", "wide rows, so the ids are sorted and each segment is summed in registers")
-    return Choice("sweep", "the elements are added in the order they are stored, each thread into a copy of its own")
+            return Choice("grouped", "wide rows, worth sorting the ids for")
+    return Choice("sweep", "narrow rows or a small result, so no sort")
 
 
 def _operations(program: Program) -> int:
@@ -110,8 +131,10 @@ def _operations(program: Program) -> int:
 
 
 def on_gpu(layout: Layout) -> Choice:
+    if layout.program.row_axes is None:
+        return Choice("threads", "one element in each thread")
     if not layout.accumulates(0):
-        return Choice("store", "each thread stores one vector of a row")
+        return Choice("store", "no two elements meet; a thread for each vector")
     return Choice("atomic", "runs of one id are combined, and then added by atomics")
 
 

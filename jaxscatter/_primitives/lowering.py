@@ -14,6 +14,7 @@ from jax import Array
 from jax.interpreters import mlir
 
 from jaxscatter import _cpu, _gpu, _xla
+from jaxscatter._core import jaxprs
 from jaxscatter._core.layout import Layout
 from jaxscatter._core.program import Operands, Program
 from jaxscatter._primitives import choose
@@ -94,6 +95,9 @@ def _lower(platform: str | None, ctx: Any, *args: Any, program: Program) -> Sequ
     with jax.enable_x64(True), jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
         return mlir.lower_fun(function)(ctx, *args)
 
+
+# Inside the body of another program, an operation is just its formula.
+jaxprs.EXPANSIONS[program_p.name] = lambda *args, program: _xla.execute(program, program.operands(args))
 
 for _platform in ("cpu", "cuda", None):
     # Not cached, so that `explain` sees every operation. The costly part, `_kernel`, has a cache of its own.

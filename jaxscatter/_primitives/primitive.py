@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-from jax import Array
+from jax import Array, lax
 from jax.extend import core
 from jax.interpreters import xla
 
@@ -25,7 +25,17 @@ def bind(program: Program, operands: Operands) -> list[Array]:
         return []
     # A custom derivative inside the body may be traced long after the body was, and capture tracers of its own.
     program, operands = hoist(program, operands, [isinstance(x, jax.core.Tracer) for x in program.body.consts])
-    return program_p.bind(*operands.flat(), program=program)
+    return program_p.bind(*varying_together(operands.flat()), program=program)
+
+
+def varying_together(args: Sequence[Any]) -> list[Any]:
+    """Under `shard_map`, marks every operand as varying along each mesh axis that any of them does."""
+    varying = [jax.typeof(x).mat.varying for x in args]
+    union = frozenset().union(*varying)
+    return [
+        lax.pcast(x, tuple(union - own), to="varying") if union - own else x
+        for x, own in zip(args, varying, strict=True)
+    ]
 
 
 def hoist(program: Program, operands: Operands, which: Sequence[bool]) -> tuple[Program, Operands]:
@@ -34,11 +44,13 @@ def hoist(program: Program, operands: Operands, which: Sequence[bool]) -> tuple[
         return program, operands
     values = pick(program.body.consts, which)
     inputs = tuple(Input((None,) * x.ndim) for x in values)
-    hoisted = program.replace(body=_with_arguments(program.body, tuple(which)), inputs=inputs + program.inputs)
+    hoisted = program.replace(body=with_arguments(program.body, tuple(which)), inputs=inputs + program.inputs)
     return hoisted, operands._replace(inputs=values + operands.inputs)
 
 
-def _with_arguments(body: core.ClosedJaxpr, which: tuple[bool, ...]) -> core.ClosedJaxpr:
+@jaxprs.per_body
+def with_arguments(body: core.ClosedJaxpr, which: tuple[bool, ...]) -> core.ClosedJaxpr:
+    """The body with some of its constants as its first arguments."""
     count, kept = sum(which), omit(body.consts, which)
 
     def function(*args: Array) -> list[Array]:

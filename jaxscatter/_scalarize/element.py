@@ -6,6 +6,8 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 
+from typing import Any
+
 import numpy as np
 
 from jaxscatter._core import jaxprs
@@ -50,6 +52,11 @@ class Element:
         layout, items = self.layout, iter(values)
         counts = [math.prod(layout.positions(access)) * len(access.block_offsets) for access in layout.outputs]
         return [[next(items) for _ in range(count)] for count in counts]
+
+    @staticmethod
+    def pair(targets: Sequence[Any]) -> list[tuple[Any, Any]]:
+        """The results of one of `targets`, as (offset, whether it is written) for each position."""
+        return list(zip(targets[: len(targets) // 2], targets[len(targets) // 2 :], strict=True))
 
     def _after_lookup(self, build: Callable[[_Found], Sequence[Node]]) -> Region:
         rank, count = len(self.layout.grid), self.id_count

@@ -18,10 +18,6 @@ from jaxscatter._scalarize.arrays import Table, Value, held
 from jaxscatter._scalarize.ir import Builder, Node
 from jaxscatter._scalarize.scalars import Scalar, Unsupported
 
-# Primitives that are defined by other JAX code: name -> function(*operands, **parameters) that returns a list.
-# The layers above add their own.
-EXPANSIONS: dict[str, Callable[..., Sequence[jax.Array]]] = {}
-
 _IDENTITIES = ("copy", "copy_p", "stop_gradient", "optimization_barrier", "name", "pvary", "device_put", "reshard")
 # A loop whose turns add up to no more items than this is unrolled, which makes its indices static.
 _UNROLLED = 400
@@ -68,7 +64,7 @@ def _is_library_call(eqn: JaxprEqn) -> bool:
     """Whether the equations inside this one lack a line of the user's, or carry that of an earlier, cached call."""
     if eqn.primitive.name == "jit":
         return compat.defined_in_library(eqn.params["jaxpr"])
-    return eqn.primitive.name not in (*_CONTROL, *jaxprs.CALLS)
+    return eqn.primitive.name not in (*_CONTROL, *jaxprs.CALLS, "jaxscatter_forward")
 
 
 def _dispatch(builder: Builder, eqn: JaxprEqn, args: list[Value]) -> Sequence[Value]:
@@ -79,23 +75,15 @@ def _dispatch(builder: Builder, eqn: JaxprEqn, args: list[Value]) -> Sequence[Va
         return translate(builder, params[jaxprs.CALLS[name]], args)
     if name in _CONTROL:
         return _CONTROL[name](builder, eqn, args)
-    if name in EXPANSIONS:
-        return _expand(builder, eqn, EXPANSIONS[name], args)
+    if expansion := jaxprs.EXPANSIONS.get(name) or compat.expansion(eqn):
+        return translate(builder, jaxprs.expand(eqn, expansion), args)
     if name in moves.HELD:
         return moves.HELD[name](*map(held, args), **params)
     if name == "sort":
         return folds.sort(builder, [held(x) for x in args], **params)
     if len(eqn.outvars) == 1 and (result := _single(builder, eqn, args)) is not None:
         return [result]
-    if expansion := compat.expansion(eqn):
-        return _expand(builder, eqn, expansion, args)
     raise Unsupported("the kernels do not have this operation")
-
-
-def _expand(builder: Builder, eqn: JaxprEqn, function: Callable[..., Any], args: list[Value]) -> list[Value]:
-    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
-        body = jaxprs.trace(lambda *xs: function(*xs, **eqn.params), [var.aval for var in eqn.invars])
-    return translate(builder, body, args)
 
 
 def _single(builder: Builder, eqn: JaxprEqn, args: list[Value]) -> Value | None:
@@ -217,7 +205,7 @@ def _cost(body: Any) -> int:
     """Roughly how many scalar operations a jaxpr takes, with its loops unrolled."""
     total = 0
     for eqn in compat.closed(body).jaxpr.eqns:
-        inner = sum(map(_cost, jax.extend.core.jaxprs_in_params(eqn.params))) * eqn.params.get("length", 1)
+        inner = sum(map(_cost, jaxprs.inner_jaxprs(eqn))) * eqn.params.get("length", 1)
         total += inner or sum(getattr(var.aval, "size", 1) for var in eqn.outvars)
     return total
 

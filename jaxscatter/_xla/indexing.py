@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -38,10 +39,20 @@ def spread(array: Array, dims: Dims) -> Spread:
     return Spread.of(array, [dim.axis if isinstance(dim, Along) else None for dim in dims])
 
 
-def window_offsets(window: Window, size: int) -> Array:
+def _window_offsets(window: Window, size: int) -> Array:
     dtype = index_type(size)
     terms = (lax.broadcasted_iota(dtype, window.shape, axis) * stride for axis, stride in enumerate(window.strides))
     return sum(terms, jnp.full(window.shape, window.offset, dtype))
+
+
+def read_window(x: Array, window: Window) -> Array:
+    return x.reshape(-1).at[_window_offsets(window, x.size)].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def write_window(values: Array, window: Window, shape: Sequence[int]) -> Array:
+    """Zeros of this shape, with the values in the window."""
+    flat = jnp.zeros(math.prod(shape), values.dtype).at[_window_offsets(window, math.prod(shape))]
+    return flat.set(values, unique_indices=True, mode="promise_in_bounds", wrap_negative_indices=False).reshape(shape)
 
 
 class Lookup:

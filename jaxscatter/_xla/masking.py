@@ -34,9 +34,11 @@ def _equation(active: Array, eqn: core.JaxprEqn, args: list[Array]) -> Any:
             return with_test(carry[0], run(params["body_jaxpr"], carry[0], *args[split:start], *carry[1]))
 
         return lax.while_loop(lambda carry: carry[0], step, with_test(active, args[start:]))[1]
-    if any(map(jaxprs.has_loop, core.jaxprs_in_params(params))):
+    if any(map(jaxprs.has_loop, jaxprs.inner_jaxprs(eqn))):
         if name in jaxprs.CALLS:
             return run(params[jaxprs.CALLS[name]], active, *args)
+        if name in jaxprs.EXPANSIONS:
+            return run(jaxprs.expand(eqn, jaxprs.EXPANSIONS[name]), active, *args)
         if name == "cond" and "branches_platforms" not in params:
             branches = [
                 functools.partial(run, branch, active & (args[0] == i)) for i, branch in enumerate(params["branches"])

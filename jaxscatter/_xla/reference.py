@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -45,11 +44,7 @@ def _present(program: Program, ids: Sequence[Array], guard: Sequence[int]) -> Sp
 
 def _read(program: Program, ids: Sequence[Array], spec: Input, x: Array, dtype: Any) -> Spread:
     if spec.window is not None:
-        x = (
-            x.reshape(-1)
-            .at[indexing.window_offsets(spec.window, x.size)]
-            .get(mode="promise_in_bounds", wrap_negative_indices=False)
-        )
+        x = indexing.read_window(x, spec.window)
     if id_slots(spec.dims):
         array, axes = indexing.gather(program, ids, x, spec.dims, 0 if spec.fill is None else spec.fill.value)
     else:
@@ -91,16 +86,7 @@ def _write(
         result = indexing.unspread(Spread(array, axes), output.dims)
         result = result if initial is None else reduction.combine(initial.astype(dtype), result)
     result = result.astype(output.dtype)
-    if output.window is None:
-        return result
-    size = math.prod(output.shape)
-    places = indexing.window_offsets(output.window, size)
-    return (
-        jnp.zeros(size, output.dtype)
-        .at[places]
-        .set(result, unique_indices=True, wrap_negative_indices=False)
-        .reshape(output.shape)
-    )
+    return result if output.window is None else indexing.write_window(result, output.window, output.shape)
 
 
 def _scatter(output: Output, start: Array, vectors: Array, updates: Array, numbers: Any) -> Array:

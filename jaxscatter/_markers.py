@@ -1,0 +1,84 @@
+"""How an operand reaches the body of `map`, and where a result goes."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+import jax
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class whole:
+    """An operand of `map` that every element gets all of. The body may look up in a large one by run-time indices.
+
+    Args:
+        x: an array or a pytree.
+    """
+
+    x: Any
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class rows:
+    """An operand of `map` of which element `e` gets `x[ids[e]]`.
+
+    With neither `fill_value` nor `mask`, an element whose ids are all bad is skipped, and a bad id beside good ones
+    reads NaN (in other types, what `jnp.take` gives), so that a forgotten mask shows.
+
+    Args:
+        x: an array, or a pytree of arrays with the same leading length.
+        ids: integers of shape `[E, ...]`, or a `Segments`. A tuple of them addresses consecutive axes.
+        fill_value: a static number for a bad id to read.
+        mask: give the body `(values, valid)`, where `valid` has the shape of `ids[e]`. A bad id reads 0 by default.
+    """
+
+    x: Any
+    ids: Any
+    _: dataclasses.KW_ONLY
+    fill_value: Any = dataclasses.field(default=None, metadata={"static": True})
+    mask: bool = dataclasses.field(default=False, metadata={"static": True})
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class each:
+    """A result of `map` with one row for each element. It may be used bare.
+
+    Args:
+        fill_value: a static number, for the rows of skipped elements.
+    """
+
+    fill_value: Any = 0
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class total:
+    """A result of `map` that is combined over all elements. It may be used bare.
+
+    Args:
+        op: "sum", "prod", "max" or "min".
+    """
+
+    op: str = "sum"
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class into:
+    """A result of `map` that element `e` combines into `out[ids[e]]`. A bad id drops that one write.
+
+    Args:
+        ids: integers of shape `[E, ...]`, or a `Segments`. The shape of the body's result starts with that of `ids[e]`,
+            or is that of a scalar. A tuple of them addresses consecutive axes.
+        num_segments: static; a tuple for a tuple of ids. By default it is read from `initial`, from a `Segments`, or
+            from concrete ids.
+        op: "sum", "prod", "max", "min", or "set", for which the last write wins.
+        initial: the values to start from, which also give the dtype.
+    """
+
+    ids: Any
+    num_segments: int | tuple[int, ...] | None = None
+    _: dataclasses.KW_ONLY
+    op: str = "sum"
+    initial: Any = None
