@@ -76,6 +76,8 @@ class _Sink:
         kernel, access = frame.kernel, frame.layout.outputs[number]
         self._positions, self._parts = math.prod(frame.layout.positions(access)), access.parts
         self._scalars = len(access.block_offsets)
+        contiguous = access.parts == 1 and access.block_offsets == tuple(range(self._scalars))
+        self._is_short_row = contiguous and 1 < self._scalars <= _UNROLLED
         self._block = kernel.table(np.array(access.block_offsets, INT64))
         dtype = part_type(frame.program.outputs[number].accumulator)
         self._values, self._pending = (kernel.stack(self._positions * self._scalars * width, dtype) for _ in range(2))
@@ -122,17 +124,34 @@ class _Sink:
         for position in kernel.range(0, self._positions):
             own, current = self._offsets + position * width, self._current[position]
             continues = own[repeated].eq(current) & current.ne(_NOWHERE)
-            in_run = own.load(width).eq(current) & continues
+            last = own[width - 1]
             with kernel.when(continues):
+                in_run = own.load(width).eq(current)
                 self._extend_run(position, in_run)
-            with kernel.when((~in_run & own.load(width).ne(_NOWHERE)).any()):
-                for lane in kernel.range(0, width):
-                    with kernel.when(own[lane].ne(_NOWHERE) & ~(continues & own[lane].eq(current))):
-                        for places, offsets in self._items(position):
-                            self._add(own[lane], offsets, [self._values[place + lane] for place in places])
-            with kernel.when(own[width - 1].ne(current) | (self._turns[position] >= RUN)):
+                own.store(in_run.select(_NOWHERE, own.load(width)))
+            with kernel.when(own.load(width).ne(_NOWHERE).any()):
+                self._add_lanes(position, own)
+            with kernel.when(last.ne(current) | (self._turns[position] >= RUN)):
                 self._flush(position)
-                self._current[position] = own[width - 1]
+                self._current[position] = last
+
+    def _add_lanes(self, position: Integer, own: Pointer) -> None:
+        kernel, width, count = self._kernel, self._width, self._scalars
+        if self._is_short_row:
+            # Transposed, a lane's row takes one load and one store, and not one of each for every item.
+            pitch = -(-count // 4) * 4
+            rows = kernel.stack(width * pitch, self._values.dtype)
+            vectors = [(self._values + (position * count + min(i, count - 1)) * width).load(width) for i in range(pitch)]
+            memory.store(rows, 0, kernel.value(pitch), range(pitch), vectors, width)
+        for lane in kernel.range(0, width, unroll=self._is_short_row or count == 1):
+            base = own[lane]
+            with kernel.when(base.ne(_NOWHERE)):
+                if self._is_short_row:
+                    old, new = (self._sums + base).load(count), (rows + lane * pitch).load(pitch).pick(range(count))
+                    self._sums[base] = self._frame.combine(self._number, [old], [new])[0]
+                else:
+                    for places, offsets in self._items(position):
+                        self._add(base, offsets, [self._values[place + lane] for place in places])
 
     def _extend_run(self, position: Integer, in_run: Value) -> None:
         self._turns[position] = self._turns[position] + 1
