@@ -5,13 +5,17 @@ import os as _os
 from jaxscatter import linalg
 from jaxscatter._core import compat as _compat
 from jaxscatter._explain import explain
-from jaxscatter._indexing import gather, scatter
+from jaxscatter._indexing import gather, gather_along_axis, scatter, scatter_along_axis
 from jaxscatter._loops import while_loop
 from jaxscatter._map import map
 from jaxscatter._markers import each, into, rows, total, whole
+from jaxscatter._normalizations import segment_log_softmax, segment_logsumexp, segment_normalize, segment_softmax
 from jaxscatter._options import options
-from jaxscatter._segment_ops import segment_sum
+from jaxscatter._patch import patch
+from jaxscatter._segment_ops import segment_max, segment_min, segment_prod, segment_sum
 from jaxscatter._segments import Segments
+from jaxscatter._statistics import segment_argmax, segment_argmin, segment_mean, segment_std, segment_variance
+from jaxscatter._views import view
 
 __version__ = "0.1.0"
 
@@ -20,14 +24,30 @@ __all__ = [
     "each",
     "explain",
     "gather",
+    "gather_along_axis",
     "into",
     "linalg",
     "map",
     "options",
+    "patch",
     "rows",
     "scatter",
+    "scatter_along_axis",
+    "segment_argmax",
+    "segment_argmin",
+    "segment_log_softmax",
+    "segment_logsumexp",
+    "segment_max",
+    "segment_mean",
+    "segment_min",
+    "segment_normalize",
+    "segment_prod",
+    "segment_softmax",
+    "segment_std",
     "segment_sum",
+    "segment_variance",
     "total",
+    "view",
     "while_loop",
     "whole",
 ]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 
 from jaxscatter._core.dtypes import INT32, SUPPORTED, Constant, is_inexact
-from jaxscatter._core.reductions import REDUCTIONS, SUM, Reduction
+from jaxscatter._core.reductions import REDUCTIONS, SET, Reduction
 from jaxscatter._views import View
 
 
@@ -34,11 +34,10 @@ def check_dtype(x: Any, name: str) -> None:
         raise TypeError(f"{name} has dtype {x.dtype}, which jaxscatter does not take; cast it to a plain number type")
 
 
-def reduction(op: Any, *others: str) -> Reduction:
-    """The reduction that `op` names. The `others` are further names that the caller takes, as sums."""
+def reduction(op: Any, *others: Literal["set"]) -> Reduction:
     if op not in (*REDUCTIONS, *others):
         raise ValueError(f"op is {op!r}; use one of {(*REDUCTIONS, *others)}")
-    return REDUCTIONS.get(op, SUM)
+    return REDUCTIONS.get(op, SET)
 
 
 def holds(dtype: np.dtype, owner: str, x: Any, name: str) -> None:

@@ -14,8 +14,13 @@ from jax.extend.core import ClosedJaxpr
 from jaxscatter import _bodies, _options
 from jaxscatter._core import jaxprs
 from jaxscatter._core.program import Along, Operands, Options, Program, Shape
+from jaxscatter._core.reductions import SET
+from jaxscatter._indexing import combine_into
 from jaxscatter._markers import each
 from jaxscatter._options import OptionKeywords
+from jaxscatter._primitives.rewrites import in_two_steps
+from jaxscatter._rowwise import Segmentation
+from jaxscatter._segments import PlacedIndex
 from jaxscatter._wiring import Mask, Wiring
 
 
@@ -64,8 +69,21 @@ def _call(function: Callable[..., Any], operands: Sequence[Any], out: Any, optio
         options=options,
     )
     ids, groupings = tuple(index.ids for index in placed), tuple(index.grouping for index in placed)
-    results = _bodies.bind(program, Operands(ids, groupings, tuple(x.array for x in wiring.inputs), initials))
+    arrays = Operands(ids, groupings, tuple(x.array for x in wiring.inputs), initials)
+    results = in_two_steps(program, arrays, [output.reduction is SET for output in outputs], _bind)
     return jax.tree.structure(shapes).unflatten(results)
+
+
+def _bind(program: Program, operands: Operands) -> list[Array]:
+    """Which write is the last is not known to any one element, so "set" gets the stored values of them all."""
+    if not program.outputs or program.outputs[0].reduction is not SET:
+        return _bodies.bind(program, operands)
+    (output,), (values,), (initial,) = program.outputs, operands.inputs, operands.initials
+    placed = [PlacedIndex(*each) for each in zip(program.ids, operands.ids, operands.groupings, strict=True)]
+    grid = Segmentation(
+        program.name, program.grid, program.row_axes or 0, placed, program.options, output.dims, output.shape
+    )
+    return [combine_into(grid, jnp.zeros(output.shape, output.dtype) if initial is None else initial, values, "set")]
 
 
 @jaxprs.per_body

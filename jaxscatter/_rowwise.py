@@ -3,19 +3,25 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array, ShapeDtypeStruct, lax
 from jax.extend.core import ClosedJaxpr
 
 from jaxscatter._core import jaxprs
-from jaxscatter._core.dtypes import Constant, widened
-from jaxscatter._core.program import Along, By, Dims, Input, Operands, Options, Output, Program, Shape, along
+from jaxscatter._core.dtypes import INT32, Constant, widened
+from jaxscatter._core.keys import index_type
+from jaxscatter._core.program import Along, By, Dims, Input, Operands, Options, Output, Program, Shape, along, grid_axes
 from jaxscatter._core.reductions import SUM, Reduction
 from jaxscatter._primitives import bind
 from jaxscatter._segments import Index, PlacedIndex
+from jaxscatter._views import View, stored
 
 
 class Placed(NamedTuple):
@@ -26,8 +32,8 @@ class Placed(NamedTuple):
     exact: bool = False
 
 
-def identity(x: Array) -> Array:
-    return x
+def _one() -> Any:
+    return INT32.type(1)
 
 
 def multiply(x: Array, y: Array) -> Array:
@@ -58,7 +64,13 @@ class Grid:
         """Drops each axis of size 1 that stands for a longer one, so that its items are read again and not repeated."""
         dims = dims[len(dims) - x.ndim :]
         single = [i for i, dim in enumerate(dims) if isinstance(dim, Along) and x.shape[i] != self.shape[dim.axis]]
-        return lax.squeeze(x, single) if single else x, tuple(dim for i, dim in enumerate(dims) if i not in single)
+        if single:
+            x = (
+                x[tuple(0 if i in single else slice(None) for i in range(x.ndim))]
+                if isinstance(x, View)
+                else lax.squeeze(x, single)
+            )
+        return x, tuple(dim for i, dim in enumerate(dims) if i not in single)
 
     def run(
         self,
@@ -70,6 +82,7 @@ class Grid:
     ) -> Array:
         """`function` takes the inputs in the type `compute`, by default that of the output's accumulator."""
         data = [self._without_broadcasts(x.data, x.dims) for x in inputs]
+        arrays = [stored(x) for x, _ in data]
         ids = [self._without_broadcasts(index.ids, index.spec.dims) for index in self.indices]
         compute = widened(output.dtype if compute is None else compute)
         types = tuple((widened(x.data.dtype), x.data.dtype if x.exact else compute) for x in inputs)
@@ -80,16 +93,21 @@ class Grid:
             ids=tuple(
                 dataclasses.replace(index.spec, dims=dims) for index, (_, dims) in zip(self.indices, ids, strict=True)
             ),
-            inputs=tuple(Input(dims) for _, dims in data),
+            inputs=tuple(Input(dims, window=window) for (_, dims), (_, window) in zip(data, arrays, strict=True)),
             outputs=(dataclasses.replace(output, initial=initial is not None),),
             guards=tuple((slot,) for slot in range(len(ids))),
             body=_body(function, types),
             options=self.options,
         )
         groupings = tuple(index.grouping for index in self.indices)
-        return bind(program, Operands(tuple(x for x, _ in ids), groupings, tuple(x for x, _ in data), (initial,)))[0]
+        return bind(program, Operands(tuple(x for x, _ in ids), groupings, tuple(x for x, _ in arrays), (initial,)))[0]
 
 
+@functools.partial(
+    jax.tree_util.register_dataclass,
+    data_fields=["indices"],
+    meta_fields=["name", "shape", "row_axes", "options", "dims", "segment_shape"],
+)
 @dataclasses.dataclass(frozen=True)
 class Segmentation(Grid):
     """A grid whose points each belong to one item of an array of segments, which has these `dims` and this shape."""
@@ -130,3 +148,39 @@ class Segmentation(Grid):
     def each(self, function: Callable[..., Array], inputs: Sequence[Placed], fill: Constant) -> Array:
         """The function's value at every point, in the type of `fill`, which padding gets."""
         return self.run(function, inputs, Output(along(range(len(self.shape))), self.shape, fill.dtype, fill=fill))
+
+    def cotangent(self, function: Callable[..., Array], inputs: Sequence[Placed], like: Any) -> Any:
+        """The function's values as the cotangent of per-element data, which may be broadcast or a view."""
+        x, dims = self._without_broadcasts(like, self.per_element(like).dims)
+        (array, window), (base,) = stored(x), jax.tree.leaves(like)
+        written = self.run(function, inputs, Output(dims, array.shape, array.dtype, window=window))
+        return jax.tree.map(lambda _: written.reshape(base.shape) if written.size else jnp.zeros_like(base), like)
+
+    def ids_alone(self) -> Segmentation:
+        """With size 1 along the axes that no ids have. What it computes broadcasts against what this does."""
+        indexed = {
+            axis
+            for index in self.indices
+            for axis in grid_axes(self._without_broadcasts(index.ids, index.spec.dims)[1])
+        }
+        shape = tuple(
+            size if axis in indexed or Along(axis) not in self.dims else 1 for axis, size in enumerate(self.shape)
+        )
+        sizes = (
+            shape[dim.axis] if isinstance(dim, Along) else size
+            for dim, size in zip(self.dims, self.segment_shape, strict=True)
+        )
+        return dataclasses.replace(self, shape=shape, segment_shape=tuple(sizes))
+
+    def counts(self) -> Array:
+        """How many elements each segment has."""
+        grid = self.ids_alone()
+        return grid.reduce(_one, [], jax.dtypes.canonicalize_dtype(index_type(math.prod(grid.shape))))
+
+    def positions(self) -> Array:
+        """The number of each element, in row-major order."""
+        shape = self.ids_alone().shape
+        dtype = index_type(math.prod(shape))
+        if dtype != jax.dtypes.canonicalize_dtype(dtype):
+            raise ValueError(f"{self.name} must number {math.prod(shape)} elements, which needs jax_enable_x64")
+        return jnp.arange(math.prod(shape), dtype=dtype).reshape(shape)

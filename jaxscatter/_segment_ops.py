@@ -13,19 +13,26 @@ from jax.typing import ArrayLike
 from jaxscatter import _checks, _options
 from jaxscatter._core.dtypes import widened
 from jaxscatter._core.program import By, Options
-from jaxscatter._core.reductions import SUM, Reduction
+from jaxscatter._core.reductions import MAX, MIN, PROD, SUM, Reduction
 from jaxscatter._options import OptionKeywords
-from jaxscatter._rowwise import Segmentation, identity
+from jaxscatter._primitives.rewrites import identity
+from jaxscatter._rowwise import Segmentation
 from jaxscatter._segments import Index, Segments
 
 _MODES = (None, "drop", "fill", "promise_in_bounds", "clip")
 
 
 def segmentation(
-    name: str, data: Any, segment_ids: Any, num_segments: Any, options: Options, mode: Any = None
+    name: str,
+    data: Any,
+    segment_ids: Any,
+    num_segments: Any,
+    options: Options,
+    mode: Any = None,
+    data_name: str = "data",
 ) -> tuple[Segmentation, Any]:
     """Checks the first three arguments of a segment operation. Returns their geometry, and the data."""
-    data, index = _checks.array(data, "data"), Index.of(segment_ids, num_segments, "segment_ids", "num_segments")
+    data, index = _checks.data(data, data_name), Index.of(segment_ids, num_segments, "segment_ids", "num_segments")
     if not isinstance(mode, lax.GatherScatterMode) and mode not in _MODES:
         raise ValueError(f"mode is {mode!r}; use one of {_MODES}")
     if mode in ("clip", lax.GatherScatterMode.CLIP):
@@ -33,9 +40,15 @@ def segmentation(
     elements = index.ids.shape
     if data.ndim and not (data.ndim >= len(elements) and _checks.broadcasts_to(data.shape[: len(elements)], elements)):
         raise ValueError(
-            f"segment_ids has shape {elements}, which is not a prefix of data's shape {data.shape}; give one id for each row"
+            f"segment_ids has shape {elements}, which is not a prefix of {data_name}'s shape {data.shape}; give one id for each row"
         )
     return Segmentation.of(name, (), [index], elements, data.shape[len(elements) :], options), data
+
+
+def fill_empty(grid: Segmentation, result: Array, fill_value: Any) -> Array:
+    if fill_value is None:
+        return result
+    return jnp.where(grid.counts() > 0, result, _checks.fill(fill_value, result.dtype).value)
 
 
 def _in_buckets(grid: Segmentation, data: Any, reduction: Reduction, bucket_size: int) -> Array:
@@ -61,16 +74,18 @@ def _segment_reduce(
     bucket_size: Any,
     mode: Any,
     out_sharding: Any,
+    fill_value: Any,
     keywords: OptionKeywords,
 ) -> Array:
     options = _options.resolve(keywords)
     grid, data = segmentation(f"segment_{reduction.name}", data, segment_ids, num_segments, options, mode)
     if bucket_size is not None and not _checks.size(bucket_size, "bucket_size"):
         raise ValueError("bucket_size is 0; pass a positive size, or None")
-    if bucket_size is not None and reduction is SUM and not options.order_independent:
+    if bucket_size is not None and reduction in (SUM, PROD) and not options.order_independent:
         result = _in_buckets(grid, data, reduction, int(bucket_size))
     else:
         result = grid.reduce(identity, [grid.per_element(data)], data.dtype, reduction)
+    result = fill_empty(grid, result, fill_value)
     return result if out_sharding is None else jax.sharding.reshard(result, out_sharding)
 
 
@@ -83,6 +98,8 @@ def segment_sum(
     bucket_size: int | None = None,
     mode: lax.GatherScatterMode | str | None = None,
     out_sharding: jax.NamedSharding | jax.P | None = None,
+    *,
+    fill_value: Any = None,
     **options: Unpack[OptionKeywords],
 ) -> Array:
     """Computes `out[segment_ids[i]] += data[i]`. It takes the arguments of `jax.ops.segment_sum`.
@@ -98,6 +115,7 @@ def segment_sum(
         bucket_size: sum this many consecutive elements at a time, and then those sums.
         mode: "clip" clamps the ids into range. Every other mode drops those outside it.
         out_sharding: the sharding of the result on Explicit mesh axes.
+        fill_value: a static number for the segments that have no element, in place of 0.
         **options: see `options`.
 
     Returns:
@@ -107,4 +125,76 @@ def segment_sum(
         >>> print(js.segment_sum(jnp.array([1.0, 2.0, 4.0, 8.0]), jnp.array([2, 0, 2, -1]), 3))
         [2. 0. 5.]
     """
-    return _segment_reduce(SUM, data, segment_ids, num_segments, bucket_size, mode, out_sharding, options)
+    return _segment_reduce(SUM, data, segment_ids, num_segments, bucket_size, mode, out_sharding, fill_value, options)
+
+
+def segment_prod(
+    data: ArrayLike,
+    segment_ids: ArrayLike | Segments,
+    num_segments: int | None = None,
+    indices_are_sorted: bool = False,
+    unique_indices: bool = False,
+    bucket_size: int | None = None,
+    mode: lax.GatherScatterMode | str | None = None,
+    out_sharding: jax.NamedSharding | jax.P | None = None,
+    *,
+    fill_value: Any = None,
+    **options: Unpack[OptionKeywords],
+) -> Array:
+    """The product within each segment, 1 where it is empty. Derivatives of every order are exact, also at zeros.
+
+    The arguments are those of `segment_sum`.
+
+    Example:
+        >>> print(js.segment_prod(jnp.array([1.0, 2.0, 4.0]), jnp.array([2, 0, 2]), 3))
+        [2. 1. 4.]
+    """
+    return _segment_reduce(PROD, data, segment_ids, num_segments, bucket_size, mode, out_sharding, fill_value, options)
+
+
+def segment_max(
+    data: ArrayLike,
+    segment_ids: ArrayLike | Segments,
+    num_segments: int | None = None,
+    indices_are_sorted: bool = False,
+    unique_indices: bool = False,
+    bucket_size: int | None = None,
+    mode: lax.GatherScatterMode | str | None = None,
+    out_sharding: jax.NamedSharding | jax.P | None = None,
+    *,
+    fill_value: Any = None,
+    **options: Unpack[OptionKeywords],
+) -> Array:
+    """The largest value in each segment; where it is empty, -inf or the smallest integer.
+
+    NaN propagates. Values that tie share the gradient equally. The arguments are those of `segment_sum`.
+
+    Example:
+        >>> print(js.segment_max(jnp.array([1.0, 2.0, 4.0]), jnp.array([2, 0, 2]), 3))
+        [  2. -inf   4.]
+    """
+    return _segment_reduce(MAX, data, segment_ids, num_segments, bucket_size, mode, out_sharding, fill_value, options)
+
+
+def segment_min(
+    data: ArrayLike,
+    segment_ids: ArrayLike | Segments,
+    num_segments: int | None = None,
+    indices_are_sorted: bool = False,
+    unique_indices: bool = False,
+    bucket_size: int | None = None,
+    mode: lax.GatherScatterMode | str | None = None,
+    out_sharding: jax.NamedSharding | jax.P | None = None,
+    *,
+    fill_value: Any = None,
+    **options: Unpack[OptionKeywords],
+) -> Array:
+    """The smallest value in each segment; where it is empty, inf or the largest integer.
+
+    NaN propagates. Values that tie share the gradient equally. The arguments are those of `segment_sum`.
+
+    Example:
+        >>> print(js.segment_min(jnp.array([1.0, 2.0, 4.0]), jnp.array([2, 0, 2]), 3))
+        [ 2. inf  1.]
+    """
+    return _segment_reduce(MIN, data, segment_ids, num_segments, bucket_size, mode, out_sharding, fill_value, options)

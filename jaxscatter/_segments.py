@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxscatter import _checks
@@ -38,6 +38,41 @@ class Segments:
         self._grouping = index.grouping or _group(index.ids, index.bound)
         self._size = index.ids.size
 
+    @classmethod
+    def from_offsets(cls, offsets: ArrayLike, num_elements: int) -> Segments:
+        """For data that lies in runs: segment `s` has the elements `offsets[s]:offsets[s + 1]`. Nothing is sorted.
+
+        Args:
+            offsets: one more than there are segments, ascending, from 0 to `num_elements`. Concrete ones are checked;
+                traced ones are clamped.
+            num_elements: static. Elements outside every run are padding.
+
+        Example:
+            >>> print(js.Segments.from_offsets(jnp.array([0, 2, 2, 3]), 4).ids)
+            [0 0 2 3]
+        """
+        offsets, count = _runs(offsets, "offsets", num_elements)
+        if not offsets.size:
+            raise ValueError("offsets is empty; give one more offset than there are segments")
+        if not isinstance(offsets, jax.core.Tracer) and (np.diff(offsets) < 0).any():
+            raise ValueError("offsets must not descend; for ids in no order use js.Segments(ids, num_segments)")
+        offsets = lax.cummax(jnp.clip(offsets, 0, count))
+        ids = jnp.zeros(count, offsets.dtype).at[offsets].add(1, mode="drop").cumsum() - 1
+        return cls.tree_unflatten((offsets.size - 1, count), (ids, lax.iota(offsets.dtype, count), offsets))
+
+    @classmethod
+    def from_counts(cls, counts: ArrayLike, num_elements: int) -> Segments:
+        """For data that lies in runs: the first `counts[0]` elements are segment 0, and so on. See `from_offsets`.
+
+        Example:
+            >>> print(js.segment_sum(jnp.arange(5), js.Segments.from_counts(jnp.array([2, 0, 2]), 5)))
+            [1 0 5]
+        """
+        counts, count = _runs(counts, "counts", num_elements)
+        if not isinstance(counts, jax.core.Tracer) and (total := np.sum(np.asarray(counts), dtype=np.int64)) > count:
+            raise ValueError(f"counts add up to {total}, but num_elements is {count}; pass at least their sum")
+        return cls.from_offsets(jnp.cumulative_sum(jnp.clip(counts, 0, count), include_initial=True), count)
+
     @property
     def ids(self) -> Array:
         """The ids, in the order they were given."""
@@ -59,6 +94,17 @@ class Segments:
 
     def __repr__(self) -> str:
         return f"Segments({self._ids!r}, num_segments={self._num_segments})"
+
+
+def _runs(x: Any, name: str, num_elements: Any) -> tuple[Array, int]:
+    count = _checks.size(num_elements, "num_elements")
+    with jax.ensure_compile_time_eval():
+        x = _checks.ids(x, name)
+        if x.ndim != 1:
+            raise ValueError(f"{name} has shape {x.shape}; pass a vector")
+        if not isinstance(x, jax.core.Tracer) and isinstance(count, int) and not keys.in_range(x, count + 1).all():
+            raise ValueError(f"{name} must lie between 0 and num_elements, which is {count}")
+        return x.astype(keys.index_type(count)), count
 
 
 @jax.jit(static_argnums=1)
@@ -110,8 +156,10 @@ class Index:
         return PlacedIndex(Ids(dims, self.bound, self.grouping is not None), self.ids, self.grouping)
 
 
-class PlacedIndex(NamedTuple):
-    spec: Ids
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class PlacedIndex:
+    spec: Ids = dataclasses.field(metadata={"static": True})
     ids: Array
     grouping: Grouping | None
 

@@ -221,7 +221,11 @@ class Wiring:
         _checks.holds(dtype, "initial", block, "the function's result")
         shape = (*(self.indices[slot].bound for slot in slots), *rest)
         return Output(
-            (*map(By, slots), *[None] * len(rest)), shape, dtype, _checks.reduction(marker.op), initial is not None
+            (*map(By, slots), *[None] * len(rest)),
+            shape,
+            dtype,
+            _checks.reduction(marker.op, "set"),
+            initial is not None,
         )
 
 

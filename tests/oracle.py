@@ -5,18 +5,6 @@ import numpy as np
 from tests.helpers import is_good, wide
 
 
-def rows_by_segment(data, ids, segments):
-    rows = wide(data).reshape(ids.size, *data.shape[ids.ndim :])
-    order = np.argsort(ids.ravel(), kind="stable")
-    cuts = np.searchsorted(ids.ravel()[order].astype(np.int64), np.arange(segments + 1))
-    return [rows[order[start:stop]] for start, stop in zip(cuts, cuts[1:], strict=False)]
-
-
-def per_segment(function, data, ids, segments):
-    results = [function(rows) for rows in rows_by_segment(data, ids, segments)]
-    return np.array(results).reshape(segments, *data.shape[ids.ndim :])
-
-
 def segment_sum(data, ids, segments):
     data = wide(data)
     total = np.zeros((segments, *data.shape[ids.ndim :]), data.dtype)
@@ -28,4 +16,55 @@ def gather(x, ids, fill=0):
     x, good = wide(x), is_good(ids, len(x))
     result = np.full((*ids.shape, *x.shape[1:]), fill, x.dtype)
     result[good] = x[ids[good]]
+    return result
+
+
+def _log_softmax(rows):
+    return rows - _REDUCTIONS["logsumexp"][0](rows)
+
+
+# For each name, its function of the rows of a segment, and its value where there are none.
+_REDUCTIONS = {
+    "prod": (lambda rows: rows.prod(0), 1),
+    "max": (lambda rows: rows.max(0), -np.inf),
+    "min": (lambda rows: rows.min(0), np.inf),
+    "mean": (lambda rows: rows.mean(0), 0),
+    "variance": (lambda rows: rows.var(0), 0),
+    "std": (lambda rows: rows.std(0), 0),
+    "logsumexp": (lambda rows: np.logaddexp.reduce(rows, 0), -np.inf),
+}
+# For each name, its function of the rows of a segment, and its value for padding.
+_PER_ELEMENT = {
+    "softmax": (lambda rows: np.exp(_log_softmax(rows)), 0),
+    "log_softmax": (_log_softmax, -np.inf),
+    "normalize": (lambda rows: (rows - rows.mean(0)) / np.sqrt(np.maximum(rows.var(0), 1e-8)), 0),
+}
+
+
+@np.errstate(invalid="ignore")
+def segment(name, data, ids, segments):
+    """`js.segment_<name>`, for ids with one axis."""
+    data, members = wide(data), [np.flatnonzero(ids == segment) for segment in range(segments)]
+    if name in _PER_ELEMENT:
+        function, fill = _PER_ELEMENT[name]
+        result = np.full(data.shape, fill, float)
+        for elements in filter(len, members):
+            result[elements] = function(data[elements])
+        return result
+    if name in ("argmax", "argmin"):
+        return np.array(
+            [i[getattr(data[i], name)(0)] if len(i) else np.full(data.shape[1:], ids.size) for i in members]
+        )
+    function, empty = _REDUCTIONS[name]
+    return np.array([function(data[i]) if len(i) else np.full(data.shape[1:], empty) for i in members])
+
+
+def scatter(operand, ids, updates, op):
+    combine = {"sum": np.add, "prod": np.multiply, "max": np.maximum, "min": np.minimum, "set": lambda old, new: new}[
+        op
+    ]
+    result = wide(operand).copy()
+    for segment, row in zip(ids, wide(updates), strict=True):
+        if 0 <= segment < len(result):
+            result[segment] = combine(result[segment], row)
     return result

@@ -11,7 +11,6 @@ from jax._src import config, source_info_util, util
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 from jax.interpreters import partial_eval as pe
 
-
 weak_cache = util.weakref_lru_cache
 
 

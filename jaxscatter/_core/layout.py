@@ -12,6 +12,7 @@ import numpy as np
 
 from jaxscatter._core.dtypes import INT32, INT64, part_count, part_type
 from jaxscatter._core.program import Along, By, Dims, Operands, Program, Shape, Window, row_major
+from jaxscatter._core.reductions import SET
 
 # Leaves room for the threads that round a launch up to whole blocks.
 _NARROW_OFFSETS = 2**31 - 2**20
@@ -144,9 +145,9 @@ class Layout:
 
     def accumulates(self, number: int) -> bool:
         """Whether output `number` is combined into, and not just stored."""
-        access = self.outputs[number]
+        access, output = self.outputs[number], self.program.outputs[number]
         shared = any(self.grid[axis] > 1 and not access.strides[axis] for axis in self.element_axes)
-        return shared or bool(access.lookups) or self.program.outputs[number].initial
+        return output.reduction is not SET and (shared or bool(access.lookups) or output.initial)
 
     @functools.cached_property
     def lane_axis(self) -> int | None:

@@ -16,8 +16,8 @@ import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr
 
-from jaxscatter._core.dtypes import Constant, widened
-from jaxscatter._core.reductions import SUM, Reduction
+from jaxscatter._core.dtypes import Constant, is_inexact, widened
+from jaxscatter._core.reductions import SET, SUM, Reduction
 
 Shape = tuple[int, ...]
 
@@ -121,12 +121,22 @@ class Output:
     def skipped(self) -> Any:
         return self.start if self.fill is None else self.accumulator.type(self.fill.value)
 
+    @property
+    def seen_shape(self) -> Shape:
+        """The shape that `dims` describe."""
+        return self.shape if self.window is None else self.window.shape
+
+    @property
+    def depends_on_order(self) -> bool:
+        """Whether another order of the elements can round to other bits."""
+        return self.reduction.name in ("sum", "prod") and is_inexact(self.dtype)
+
     def as_input(self) -> Input:
         return Input(self.dims, window=self.window)
 
 
 class Grouping(NamedTuple):
-    """Elements by segment: those of segment `s` are `order[offsets[s]:offsets[s + 1]]`, and padding comes last."""
+    """Elements by segment: those of segment `s` are `order[offsets[s]:offsets[s + 1]]`. The rest are padding."""
 
     order: Any
     offsets: Any
@@ -188,7 +198,8 @@ class Program:
 
     def accumulates(self, output: Output) -> bool:
         """Whether several elements can write to one place of `output`."""
-        return bool(id_slots(output.dims) or set(self.element_axes()) - set(grid_axes(output.dims)))
+        lacking = set(self.element_axes()) - set(grid_axes(output.dims))
+        return output.reduction is not SET and bool(id_slots(output.dims) or lacking)
 
     def __repr__(self) -> str:
         return f"{self.name} over {self.grid}"

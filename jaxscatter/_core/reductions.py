@@ -52,3 +52,6 @@ PROD = Reduction("prod", lambda dtype: 1, lax.mul, lax.scatter_mul, lax.reduce_p
 MAX = Reduction("max", lambda dtype: _limits(dtype)[0], lax.max, lax.scatter_max, lax.reduce_max)
 MIN = Reduction("min", lambda dtype: _limits(dtype)[1], lax.min, lax.scatter_min, lax.reduce_min)
 REDUCTIONS = {reduction.name: reduction for reduction in (SUM, PROD, MAX, MIN)}
+
+# Not a reduction in truth: it overwrites initial values, in a row program whose good ids are all different.
+SET = Reduction("set", lambda dtype: 0, lambda old, new: new, lax.scatter, lax.reduce_sum)

@@ -141,7 +141,9 @@ class _Sink:
             # Transposed, a lane's row takes one load and one store, and not one of each for every item.
             pitch = -(-count // 4) * 4
             rows = kernel.stack(width * pitch, self._values.dtype)
-            vectors = [(self._values + (position * count + min(i, count - 1)) * width).load(width) for i in range(pitch)]
+            vectors = [
+                (self._values + (position * count + min(i, count - 1)) * width).load(width) for i in range(pitch)
+            ]
             memory.store(rows, 0, kernel.value(pitch), range(pitch), vectors, width)
         for lane in kernel.range(0, width, unroll=self._is_short_row or count == 1):
             base = own[lane]

@@ -60,9 +60,10 @@ class _Stretch:
         rows = self._rows
         for i in self._kernel.range(first, self._end):
             self._prefetch(i)
-            element, found, offset, _ = self._visit(i)
-            for tile in rows.tiles():
-                rows.store(tile, self._frame.outputs[0], offset, rows.strides, rows.evaluate(tile, element, found))
+            element, found, offset, written = self._visit(i)
+            with self._kernel.when(written):
+                for tile in rows.tiles():
+                    rows.store(tile, self._frame.outputs[0], offset, rows.strides, rows.evaluate(tile, element, found))
 
     def accumulate(self, first: Value, sums: Pointer) -> None:
         kernel = self._kernel

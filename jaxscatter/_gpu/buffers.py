@@ -36,6 +36,8 @@ def output(element: Element, operands: Operands, number: int) -> Any:
         operands.initials[number],
     )
     if not element.layout.accumulates(number):
+        if initial is not None:
+            return _paired(initial)
         if access.dense:
             return jax.ShapeDtypeStruct((*spec.shape, *[2] * (access.parts - 1)), access.dtype)
         return _paired(jnp.zeros(spec.shape, spec.dtype))

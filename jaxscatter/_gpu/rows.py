@@ -7,16 +7,17 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import jax.numpy as jnp
 from jax import Array
 
-from jaxscatter._core.keys import Keys
+from jaxscatter._core.keys import Keys, in_range, sort
 from jaxscatter._core.layout import Layout
 from jaxscatter._core.program import Operands
 from jaxscatter._gpu import buffers
 from jaxscatter._gpu.replay import Replay, lane_of
 from jaxscatter._scalarize import element
 from pallas_kernels import thread
-from pallas_kernels.kernels import blocks, rows
+from pallas_kernels.kernels import blocks, ordered, rows
 from pallas_kernels.launch import Target
 from pallas_kernels.thread import Buffer, Scalar
 
@@ -122,3 +123,21 @@ def atomic(layout: Layout, operands: Operands, target: Target) -> list[Array]:
     grouping = keys.grouping(operands) if job.columns >= rows.NARROW and not keys.batch else None
     summed = rows.accumulate_rows(job, buffers.output(plan.element, operands, 0), grouping and grouping.order)
     return [buffers.result(plan.element, 0, summed)]
+
+
+def in_order(layout: Layout, operands: Operands, target: Target) -> list[Array]:
+    keys = Keys(layout)
+    plan, unsorted = RowPlan(layout, keys.axes), keys.compute(operands)
+    if grouping := keys.grouping(operands):
+        order, picked = grouping.order, unsorted.at[grouping.order].get(mode="clip")
+        in_turn = jnp.where(in_range(picked, keys.segments), picked, keys.segments)
+    elif keys.shape:
+        in_turn, order = sort(unsorted, keys.segments)
+    else:
+        in_turn, order = unsorted, None
+    output = buffers.output(plan.element, operands, 0)
+    return [
+        buffers.result(
+            plan.element, 0, ordered.reduce_sorted(plan.job(operands, target), output, in_turn, keys.segments, order)
+        )
+    ]

@@ -15,8 +15,10 @@ from jax.interpreters import ad
 from jaxscatter._core import compat, jaxprs
 from jaxscatter._core.dtypes import is_inexact
 from jaxscatter._core.jaxprs import merge, omit, pick
-from jaxscatter._core.program import Output, Program, grid_axes, id_slots
-from jaxscatter._primitives.primitive import bind, program_p
+from jaxscatter._core.program import Operands, Output, Program, grid_axes, id_slots
+from jaxscatter._core.reductions import SET
+from jaxscatter._primitives import nonlinear
+from jaxscatter._primitives.primitive import bind, is_given, like, program_p
 from jaxscatter._scalarize.arrays import MAX_ITEMS, SMALL
 
 Flags = tuple[bool, ...]
@@ -63,12 +65,10 @@ def differentiate(body: ClosedJaxpr, moving: Flags) -> tuple[ClosedJaxpr, Linear
     return primal, tangent._replace(gives=merge(inexact, tangent.gives, [False] * results))
 
 
-def is_given(x: Any) -> bool:
-    return x is not None and type(x) is not ad.Zero
-
-
 def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, program: Program) -> tuple[list[Array], list[Any]]:
     operands, dots = program.operands(primals), program.operands(tangents)
+    if any(nonlinear.outputs(program)):
+        return nonlinear.jvp(program, operands, dots)
     moving = tuple(map(is_given, dots.inputs))
     primal, tangent = differentiate(program.body, moving)
     primal, reads = jaxprs.prune(primal, (True,) * len(program.outputs))
@@ -80,6 +80,9 @@ def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, program: Program)
         given and is_inexact(output.dtype) for given, output in zip(tangent.gives, program.outputs, strict=True)
     )
     initials = [x if is_given(x) else None for x in dots.initials]
+    if program.outputs[0].reduction is SET and is_inexact(results[0].dtype):
+        initials = [ad.instantiate_zeros(dots.initials[0])]
+        initials = initials if gives[0] else [_through_initial(program, operands, 0, initials[0])]
     outputs = [
         dataclasses.replace(output, fill=None, initial=x is not None)
         for output, x in zip(program.outputs, initials, strict=True)
@@ -96,6 +99,15 @@ def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, program: Program)
         ad.Zero(jax.typeof(y).to_tangent_aval()) if x is None else x for x, y in zip(initials, results, strict=True)
     ]
     return results, list(merge(gives, changes, omit(unchanged, gives)))
+
+
+def _through_initial(program: Program, operands: Operands, number: int, x: Array) -> Array:
+    """An output's derivative in its initial values, applied to `x`. It is its own transpose."""
+    output = program.outputs[number]
+    if output.reduction is not SET:
+        return x
+    zero = jaxprs.trace(lambda: jnp.zeros((), output.accumulator), [])
+    return bind(program.replace(body=zero, inputs=()), operands._replace(inputs=(), initials=(x,)))[0]
 
 
 @jaxprs.per_body
@@ -133,10 +145,13 @@ def _transpose(cotangents: Sequence[Any], *args: Any, program: Program) -> list[
                 initials=(None,) * sum(gives),
             ),
         )
-        results = merge(gives, written, results)
+        avals = (x.aval for x in pick(pick(operands.inputs, linear), gives))
+        results = merge(gives, map(like, written, avals), results)
     initials = [
-        cotangent if is_given(cotangent) and ad.is_undefined_primal(x) else None
-        for x, cotangent in zip(operands.initials, cotangents, strict=True)
+        _through_initial(program, operands, number, cotangent)
+        if is_given(cotangent) and ad.is_undefined_primal(x)
+        else None
+        for number, (x, cotangent) in enumerate(zip(operands.initials, cotangents, strict=True))
         if x is not None
     ]
     indices = len(args) - len(linear) - len(initials)

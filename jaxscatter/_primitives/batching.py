@@ -20,16 +20,27 @@ def _dims(dims: Dims, place: int | None) -> Dims:
     return shifted if place is None else (*shifted[:place], Along(0), *shifted[place:])
 
 
-def _window(window: Window, size: int, shape: Sequence[int]) -> Window:
-    """The same view of each of `size` arrays of this shape."""
-    return Window(window.offset, (size, *window.shape), (math.prod(shape), *window.strides))
+def _window(window: Window, size: int, shape: Sequence[int], place: int = 0) -> Window | None:
+    """The same view of each of `size` arrays of this shape, stacked along the axis `place`.
+
+    None if it has no strides then, which takes a reshape that merged axes from both sides of that place.
+    """
+    inner = math.prod(shape[place:])
+    start = window.offset % inner
+    steps = [(start + stride) % inner - start for stride in window.strides]
+    reaches = [(length - 1) * step for length, step in zip(window.shape, steps, strict=True)]
+    if start + sum(min(x, 0) for x in reaches) < 0 or start + sum(max(x, 0) for x in reaches) >= inner:
+        return None
+    strides = ((stride - step) * size + step for stride, step in zip(window.strides, steps, strict=True))
+    return Window((window.offset - start) * size + start, (size, *window.shape), (inner, *strides))
 
 
 def _input(spec: Input, x: Array, place: int | None) -> tuple[Input, Array]:
     if spec.window is None or place is None:
         return dataclasses.replace(spec, dims=_dims(spec.dims, place)), x
-    x = jnp.moveaxis(x, place, 0)
-    return dataclasses.replace(spec, dims=_dims(spec.dims, 0), window=_window(spec.window, x.shape[0], x.shape[1:])), x
+    if window := _window(spec.window, x.shape[place], (*x.shape[:place], *x.shape[place + 1 :]), place):
+        return dataclasses.replace(spec, dims=_dims(spec.dims, 0), window=window), x
+    return _input(spec, jnp.moveaxis(x, place, 0), 0)
 
 
 def _output(spec: Output, size: int) -> Output:

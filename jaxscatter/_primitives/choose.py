@@ -12,7 +12,8 @@ import jax
 from jaxscatter import _cpu, _gpu
 from jaxscatter._core.keys import Keys
 from jaxscatter._core.layout import Layout
-from jaxscatter._core.program import Operands, Program
+from jaxscatter._core.program import Operands, Output, Program
+from jaxscatter._core.reductions import SET, SUM
 from jaxscatter._scalarize.scalars import Unsupported
 
 # Past this size a result does not stay in one core's cache, so writing it once beats updating it at random.
@@ -103,9 +104,11 @@ def _row_bytes(layout: Layout) -> int:
 def on_cpu(layout: Layout) -> Choice:
     if layout.program.row_axes is None:
         return Choice("lanes", "one element in each SIMD lane")
-    if not layout.row_axes and (not layout.accumulates(0) or _operations(layout.program) > _LIGHT_BODY):
-        return Choice("lanes", "rows of one item, so one element in each SIMD lane")
     output, spec = layout.outputs[0], layout.program.outputs[0]
+    if not layout.row_axes and (
+        _operations(layout.program) > _LIGHT_BODY if layout.accumulates(0) else not output.lookups
+    ):
+        return Choice("lanes", "rows of one item, so one element in each SIMD lane")
     if not layout.accumulates(0):
         return Choice("sweep", "no two elements meet; lanes along the row")
     keys, row_bytes = Keys(layout), _row_bytes(layout)
@@ -130,11 +133,21 @@ def _operations(program: Program) -> int:
     return sum(_LIGHT_BODY if eqn.primitive.name in costly else 1 for eqn in program.body.jaxpr.eqns)
 
 
+def needs_order(program: Program, output: Output, implementation: str) -> bool:
+    """Whether an output must be reduced in sorted order, because atomics would differ between runs or do not exist."""
+    if not (program.accumulates(output) or output.initial) or output.reduction is SET or implementation == "native":
+        return False
+    lacks_atomics = output.dtype.kind == "c" and output.reduction is not SUM and implementation != "xla"
+    return lacks_atomics or (program.options.deterministic and output.depends_on_order)
+
+
 def on_gpu(layout: Layout) -> Choice:
     if layout.program.row_axes is None:
         return Choice("threads", "one element in each thread")
     if not layout.accumulates(0):
         return Choice("store", "no two elements meet; a thread for each vector")
+    if needs_order(layout.program, layout.program.outputs[0], "pallas"):
+        return Choice("sorted", "a fixed order, with no atomics")
     return Choice("atomic", "runs of one id are combined, and then added by atomics")
 
 

@@ -21,8 +21,8 @@ from jax.interpreters import ad, batching, mlir, xla
 from jaxscatter._core import jaxprs
 from jaxscatter._core.dtypes import part_count, part_type
 from jaxscatter._core.jaxprs import merge, omit, pick
-from jaxscatter._primitives.autodiff import Flags, differentiate, is_given
-from jaxscatter._primitives.primitive import varying_together, with_arguments
+from jaxscatter._primitives.autodiff import Flags, differentiate
+from jaxscatter._primitives.primitive import is_given, varying_together, with_arguments
 
 # Reverse mode carries this many tangents of the state at most.
 MAX_DIRECTIONS = 256

@@ -17,9 +17,10 @@ from jaxscatter import _cpu, _gpu, _xla
 from jaxscatter._core import jaxprs
 from jaxscatter._core.layout import Layout
 from jaxscatter._core.program import Operands, Program
-from jaxscatter._primitives import choose
+from jaxscatter._primitives import choose, exact
 from jaxscatter._primitives.choose import Choice, Site
-from jaxscatter._primitives.primitive import program_p, restrict
+from jaxscatter._primitives.primitive import program_p
+from jaxscatter._primitives.rewrites import in_two_steps, only
 from pallas_kernels.launch import Target
 
 
@@ -53,13 +54,18 @@ def _record(step: Step) -> None:
 def execute(program: Program, operands: Operands, site: Site) -> list[Array]:
     """Runs a program on one device."""
     implementation = choose.implementation(program, operands, site)
+    # XLA's scatter on a CPU takes the elements in order by itself.
+    in_order = implementation.name == "xla" and site.platform == "cpu"
+    ordered = [not in_order and choose.needs_order(program, output, implementation.name) for output in program.outputs]
+    if program.row_axes is None and any(ordered):
+        return in_two_steps(program, operands, ordered, functools.partial(execute, site=site))
     if implementation.name == "xla":
         _record(Step(program, implementation, None))
-        return _xla.execute(program, operands)
+        return _xla.execute(program, operands, ordered=any(ordered))
     count = len(program.outputs)
     if program.row_axes is not None and count > 1:
         # Each output of a row program wants its own order of elements and its own loop nest.
-        parts = (restrict(program, operands, [i == j for j in range(count)]) for i in range(count))
+        parts = (only(program, operands, i) for i in range(count))
         return [execute(*part, site)[0] for part in parts]
     layout = Layout.of(program, operands)
     schedule = choose.on_cpu(layout) if implementation.name == "native" else choose.on_gpu(layout)
@@ -89,6 +95,8 @@ def _lower(platform: str | None, ctx: Any, *args: Any, program: Program) -> Sequ
     site = _site(platform, ctx.module_context)
 
     def function(*flat: Array) -> list[Array]:
+        if program.options.order_independent:
+            return exact.execute(program, program.operands(flat))
         return execute(program, program.operands(flat), site)
 
     # Offsets and exact sums need 64-bit integers, whatever the user has chosen for their own arrays.

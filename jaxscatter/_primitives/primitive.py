@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 from jax import Array, lax
 from jax.extend import core
-from jax.interpreters import xla
+from jax.interpreters import ad, xla
 
 from jaxscatter._core import compat, jaxprs
 from jaxscatter._core.jaxprs import merge, omit, pick
 from jaxscatter._core.program import Input, Operands, Program
+from jaxscatter._primitives.rewrites import restrict
 
 program_p = core.Primitive("jaxscatter")
 program_p.multiple_results = True
@@ -26,6 +27,30 @@ def bind(program: Program, operands: Operands) -> list[Array]:
     # A custom derivative inside the body may be traced long after the body was, and capture tracers of its own.
     program, operands = hoist(program, operands, [isinstance(x, jax.core.Tracer) for x in program.body.consts])
     return program_p.bind(*varying_together(operands.flat()), program=program)
+
+
+def is_given(tangent: Any) -> bool:
+    return tangent is not None and type(tangent) is not ad.Zero
+
+
+def jvp_of(
+    function: Callable[..., list[Array]], primals: Sequence[Array], tangents: Sequence[Any]
+) -> tuple[list[Array], list[Any]]:
+    """The JVP rule of a primitive that is defined by a function."""
+    moving = [is_given(x) for x in tangents]
+    results, changes = jax.jvp(
+        lambda *moved: function(*merge(moving, moved, omit(primals, moving))),
+        pick(primals, moving),
+        pick(tangents, moving),
+    )
+    zeros = [ad.Zero(jax.typeof(y).to_tangent_aval()) for y in results]
+    return results, [zero if x.dtype == jax.dtypes.float0 else x for x, zero in zip(changes, zeros, strict=True)]
+
+
+def like(cotangent: Array, aval: Any) -> Array:
+    """A cotangent, sharded as its primal is."""
+    wanted = aval.to_ct_aval().sharding
+    return cotangent if jax.typeof(cotangent).sharding.spec == wanted.spec else jax.sharding.reshard(cotangent, wanted)
 
 
 def varying_together(args: Sequence[Any]) -> list[Any]:
@@ -62,15 +87,6 @@ def with_arguments(body: core.ClosedJaxpr, which: tuple[bool, ...]) -> core.Clos
 @program_p.def_abstract_eval
 def _abstract_eval(*avals: Any, program: Program) -> list[Any]:
     return [jax.core.ShapedArray(output.shape, output.dtype) for output in program.outputs]
-
-
-def restrict(program: Program, operands: Operands, wanted: Sequence[bool]) -> tuple[Program, Operands]:
-    """The program that gives only some of the outputs. The ids all stay, since they decide what is skipped."""
-    body, used = jaxprs.prune(program.body, tuple(wanted))
-    return (
-        program.replace(body=body, inputs=pick(program.inputs, used), outputs=pick(program.outputs, wanted)),
-        operands._replace(inputs=pick(operands.inputs, used), initials=pick(operands.initials, wanted)),
-    )
 
 
 def _dce(wanted: Sequence[bool], eqn: core.JaxprEqn) -> tuple[list[bool], core.JaxprEqn | None]:

@@ -89,6 +89,16 @@ class Lookup:
         return numbers, [*self.axes, *positions, *(dim.axis if isinstance(dim, Along) else None for dim in window)]
 
 
+def live(program: Program, ids: Sequence[Array], guards: Sequence[Sequence[int]]) -> Spread:
+    """Which elements these guards let through."""
+    axes = program.indexed_axes(slot for guard in guards for slot in guard)
+    through = jnp.ones([1] * len(axes), bool)
+    for guard in guards:
+        good, own = Lookup(program, ids, guard).good
+        through &= Spread(good.any(range(len(own), good.ndim)), own).over(axes)
+    return Spread(through, axes)
+
+
 def gather(program: Program, ids: Sequence[Array], x: Array, dims: Dims, fill: Any) -> Spread:
     lookup = Lookup(program, ids, id_slots(dims))
     numbers, labels = lookup.numbers(dims)

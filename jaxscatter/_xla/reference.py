@@ -13,33 +13,28 @@ from jax import Array
 from jaxscatter._core.program import Input, Operands, Output, Program, grid_axes, id_slots
 from jaxscatter._xla import indexing, masking
 from jaxscatter._xla.indexing import Lookup, Spread
+from jaxscatter._xla.runs import Runs
 
 
-def execute(program: Program, operands: Operands) -> list[Array]:
+def execute(program: Program, operands: Operands, ordered: bool = False) -> list[Array]:
+    """With `ordered`, the values of a row program are combined in a fixed order before they are scattered."""
     everywhere = tuple(range(len(program.grid)))
-    live = functools.reduce(
-        _both, (_present(program, operands.ids, guard) for guard in program.guards), Spread(jnp.array(True), ())
-    )
+    live = indexing.live(program, operands.ids, program.guards)
     blocks = [
         _read(program, operands.ids, spec, x, aval.dtype)
         for spec, x, aval in zip(program.inputs, operands.inputs, program.body.in_avals, strict=True)
     ]
     body = functools.partial(masking.run, program.body)
     results = _over_grid(body, program.grid, [live, *blocks])
+    if ordered:
+        results = [
+            Runs(program, operands.ids, output).collapse(x.astype(output.accumulator))
+            for output, x in zip(program.outputs, results, strict=True)
+        ]
     return [
         _write(program, operands.ids, output, Spread(values.astype(output.accumulator), everywhere), live, initial)
         for output, values, initial in zip(program.outputs, results, operands.initials, strict=True)
     ]
-
-
-def _both(x: Spread, y: Spread) -> Spread:
-    axes = tuple(sorted({*x.axes, *y.axes}))
-    return Spread(x.over(axes) & y.over(axes), axes)
-
-
-def _present(program: Program, ids: Sequence[Array], guard: Sequence[int]) -> Spread:
-    good, axes = Lookup(program, ids, guard).good
-    return Spread(good.any(range(len(axes), good.ndim)), axes)
 
 
 def _read(program: Program, ids: Sequence[Array], spec: Input, x: Array, dtype: Any) -> Spread:
@@ -74,11 +69,10 @@ def _write(
         array = jax.lax.reduce(
             array, reduction.identity(dtype) if initial is not None else output.start, reduction.combine, summed
         )
-    shape = output.shape if output.window is None else output.window.shape
     if slots:
         lookup = Lookup(program, ids, slots)
         wanted = live.over(lookup.axes, lookup.good.array.ndim - len(lookup.axes)) if dropped else True
-        start = jnp.full(shape, output.start) if initial is None else initial.astype(dtype)
+        start = jnp.full(output.seen_shape, output.start) if initial is None else initial.astype(dtype)
         result = _scatter(
             output, start, lookup.vectors(wanted), *indexing.slices_for(lookup, output.dims, Spread(array, axes))
         )

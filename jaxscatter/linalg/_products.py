@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any, Unpack
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
@@ -16,7 +17,7 @@ from jaxscatter._rowwise import Grid, Placed, multiply
 
 def _product(name: str, a: Any, b: Any, b_name: str, b_rank: int, keywords: OptionKeywords) -> Array:
     """The grid is the batch, and then the rows of `a`, the axis that is summed, and any columns of `b`."""
-    a, b = _checks.array(a, "a"), _checks.array(b, b_name)
+    a, b = _checks.data(a, "a"), _checks.data(b, b_name)
     for x, label, rank in ((a, "a", 2), (b, b_name, b_rank)):
         if x.ndim < rank:
             raise ValueError(
@@ -30,7 +31,11 @@ def _product(name: str, a: Any, b: Any, b_name: str, b_rank: int, keywords: Opti
     shape = (*batch, a.shape[-2], *b.shape[-b_rank:])
     leading = along(range(len(batch)))
     row, summed, *column = along(range(len(batch), len(shape)))
-    output = Output((*leading, row, *column), (*batch, a.shape[-2], *shape[len(batch) + 2 :]), jnp.result_type(a, b))
+    output = Output(
+        (*leading, row, *column),
+        (*batch, a.shape[-2], *shape[len(batch) + 2 :]),
+        jnp.result_type(*jax.tree.leaves((a, b))),
+    )
     inputs = [Placed(a, (*leading, row, summed)), Placed(b, (*leading, summed, *column))]
     return Grid(name, shape, 1 + b_rank, (), _options.resolve(keywords)).run(multiply, inputs, output)
 

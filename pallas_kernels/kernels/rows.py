@@ -107,7 +107,8 @@ def store_rows(job: Rows, output: jax.Array | jax.ShapeDtypeStruct) -> jax.Array
             element, column = blocks.divide(place, job.columns)
             site = work.locate(element)
             values = job.total(work, site, column, part, sharing)
-            pending.append((work.target(site)[0] + work.shift(column), values, exists & (part == number(0))))
+            offset, written = work.target(site)
+            pending.append((offset + work.shift(column), values, exists & written & (part == number(0))))
         for base, values, mask in pending:
             for distance in (1 << level for level in range(sharing.bit_length() - 1)):
                 partner = thread.thread_in_block() ^ np.int32(distance)

@@ -1,0 +1,83 @@
+"""A linear function that comes with its transpose.
+
+The derivative of a softmax uses its tangent twice. Transposed mechanically, that is two results, each rounded and
+written in full, and then their sum. Written by hand it is one.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax import Array
+from jax.extend import core
+from jax.interpreters import ad, batching, mlir, xla
+
+from jaxscatter._core import jaxprs
+from jaxscatter._primitives.primitive import is_given, jvp_of, like
+
+# Both jaxprs take the residuals and then one array, and give one array.
+adjoint_p = core.Primitive("jaxscatter_linear")
+adjoint_p.multiple_results = True
+adjoint_p.def_impl(functools.partial(xla.apply_primitive, adjoint_p))
+adjoint_p.def_abstract_eval(lambda *avals, jaxpr, transpose: jaxpr.out_avals)
+
+
+def linear(
+    function: Callable[[Any, Any], Array], transpose: Callable[[Any, Array], Any], residuals: Any, x: Any
+) -> Array:
+    """`function(residuals, x)`. Both are pytrees, `x` of one array, and the functions close over no array."""
+    forward = jax.make_jaxpr(function)(residuals, x)
+    *avals, wanted = forward.in_avals
+
+    def backward(*args: Array) -> Array:
+        (result,) = jax.tree.leaves(transpose(jax.tree.structure(residuals).unflatten(args[:-1]), args[-1]))
+        return like(result, wanted)
+
+    return adjoint_p.bind(
+        *jax.tree.leaves((residuals, x)), jaxpr=forward, transpose=jax.make_jaxpr(backward)(*avals, *forward.out_avals)
+    )[0]
+
+
+def _evaluate(*args: Array, jaxpr: core.ClosedJaxpr, transpose: core.ClosedJaxpr) -> list[Array]:
+    return jaxprs.run(jaxpr, *args)
+
+
+def _jvp(primals: Sequence[Array], tangents: Sequence[Any], **params: Any) -> tuple[list[Array], list[Any]]:
+    return jvp_of(functools.partial(_evaluate, **params), primals, tangents)
+
+
+def _transpose(
+    cotangents: Sequence[Any], *args: Any, jaxpr: core.ClosedJaxpr, transpose: core.ClosedJaxpr
+) -> list[Any]:
+    results = (
+        adjoint_p.bind(*args[:-1], *cotangents, jaxpr=transpose, transpose=jaxpr) if is_given(cotangents[0]) else [None]
+    )
+    return [*[None] * (len(args) - 1), *results]
+
+
+def _batch(
+    axis: Any,
+    args: Sequence[Array],
+    places: Sequence[int | None],
+    *,
+    jaxpr: core.ClosedJaxpr,
+    transpose: core.ClosedJaxpr,
+) -> tuple[list[Array], list[int | None]]:
+    if all(place is None for place in places):
+        return adjoint_p.bind(*args, jaxpr=jaxpr, transpose=transpose), [None]
+
+    def batched(body: core.ClosedJaxpr) -> Callable[..., Array]:
+        return jax.vmap(lambda residuals, x: jaxprs.run(body, *residuals, x)[0], (tuple(places[:-1]), 0))
+
+    x = batching.bdim_at_front(args[-1], places[-1], axis.size, axis.explicit_mesh_axis)
+    return [linear(batched(jaxpr), batched(transpose), tuple(args[:-1]), x)], [0]
+
+
+ad.primitive_jvps[adjoint_p] = _jvp
+ad.primitive_transposes[adjoint_p] = _transpose
+batching.fancy_primitive_batchers[adjoint_p] = _batch
+mlir.register_lowering(adjoint_p, mlir.lower_fun(_evaluate), cacheable=False)
+jaxprs.EXPANSIONS[adjoint_p.name] = _evaluate
