@@ -37,6 +37,7 @@ class Race:
     stock: Callable[..., Any]
     rewrite: Callable[..., Any] | None = None
     peers: Mapping[str, Callable[..., Callable[[], Any]]] = dataclasses.field(default_factory=dict)
+    stock_options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     tolerance: float = 1e-3
     invariant: Callable[[Any], Any] = lambda result: result
 
@@ -131,7 +132,7 @@ def run(race: Race, rounds: int, peers: bool) -> Result:
     start = time.perf_counter()
     ours = jax.jit(race.ours).lower(*args).compile()
     compile_seconds = time.perf_counter() - start
-    functions = {"ours": ours, "stock": jax.jit(race.stock)} | (
+    functions = {"ours": ours, "stock": jax.jit(race.stock, compiler_options=dict(race.stock_options))} | (
         {"rewrite": jax.jit(race.rewrite)} if race.rewrite else {}
     )
     expected = functions["stock"](*args)

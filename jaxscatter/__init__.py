@@ -5,6 +5,7 @@ import os as _os
 from jaxscatter import linalg
 from jaxscatter._core import compat as _compat
 from jaxscatter._explain import explain
+from jaxscatter._graphs import edge_dot, gather_mv, propagate
 from jaxscatter._indexing import gather, gather_along_axis, scatter, scatter_along_axis
 from jaxscatter._loops import while_loop
 from jaxscatter._map import map
@@ -22,14 +23,17 @@ __version__ = "0.1.0"
 __all__ = [
     "Segments",
     "each",
+    "edge_dot",
     "explain",
     "gather",
     "gather_along_axis",
+    "gather_mv",
     "into",
     "linalg",
     "map",
     "options",
     "patch",
+    "propagate",
     "rows",
     "scatter",
     "scatter_along_axis",

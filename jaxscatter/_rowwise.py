@@ -141,9 +141,12 @@ class Segmentation(Grid):
         reduction: Reduction = SUM,
         initial: Array | None = None,
         compute: np.dtype | None = None,
+        spec: jax.P | None = None,
     ) -> Array:
         """Combines the function's values within each segment."""
-        return self.run(function, inputs, Output(self.dims, self.segment_shape, dtype, reduction), initial, compute)
+        return self.run(
+            function, inputs, Output(self.dims, self.segment_shape, dtype, reduction, spec=spec), initial, compute
+        )
 
     def each(self, function: Callable[..., Array], inputs: Sequence[Placed], fill: Constant) -> Array:
         """The function's value at every point, in the type of `fill`, which padding gets."""

@@ -84,7 +84,9 @@ def _segment_reduce(
     if bucket_size is not None and reduction in (SUM, PROD) and not options.order_independent:
         result = _in_buckets(grid, data, reduction, int(bucket_size))
     else:
-        result = grid.reduce(identity, [grid.per_element(data)], data.dtype, reduction)
+        result = grid.reduce(
+            identity, [grid.per_element(data)], data.dtype, reduction, spec=getattr(out_sharding, "spec", out_sharding)
+        )
     result = fill_empty(grid, result, fill_value)
     return result if out_sharding is None else jax.sharding.reshard(result, out_sharding)
 

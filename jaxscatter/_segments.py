@@ -109,6 +109,9 @@ def _runs(x: Any, name: str, num_elements: Any) -> tuple[Array, int]:
 
 @jax.jit(static_argnums=1)
 def _group(ids: Array, segments: int) -> Grouping:
+    if (mesh := jax.typeof(ids).sharding.mesh).explicit_axes:
+        whole = jax.NamedSharding(mesh, jax.P())
+        return jax.sharding.auto_axes(lambda ids: keys.group(ids.reshape(-1), segments), out_sharding=whole)(ids)
     return keys.group(ids.reshape(-1), segments)
 
 

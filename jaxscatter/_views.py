@@ -156,6 +156,11 @@ def stored(x: Array | View) -> tuple[Array, Window | None]:
             f"a {x} now holds an array of shape {x._base.shape}; pass the array through vmap, scan or shard_map, and "
             "take the view inside"
         )
+    if any(jax.typeof(x._base).sharding.spec):
+        raise ValueError(
+            f"a {x} is of an array that is sharded on Explicit axes, and reading it would gather it all; slice the array "
+            "itself, or take the view inside shard_map"
+        )
     if not x.size:
         return jnp.zeros(x.shape, x.dtype), None
     in_order = all(

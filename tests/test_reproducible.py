@@ -141,7 +141,7 @@ import hashlib, os, sys
 os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: int(sys.argv[1])])
 import jax, jaxscatter as js, _graphs, gcn
 with js.options(deterministic=True):
-    weights, _ = gcn.train(_graphs.generate(nodes=20_000), epochs=3)
+    weights, _ = gcn.train(_graphs.generate(20_000), epochs=3, progress=False)
 print(hashlib.sha256(b"".join(x.tobytes() for x in jax.tree.leaves(weights))).hexdigest())
 """
 

@@ -96,7 +96,8 @@ class Output:
     """An array that is written. A bad id drops its write.
 
     The body's values are accumulated in the widened `dtype` and rounded once. With `initial`, an operand gives the
-    starting values. An output with no ids takes `fill` (None: the empty value) from a skipped element.
+    starting values. An output with no ids takes `fill` (None: the empty value) from a skipped element. `spec`
+    is its sharding on Explicit mesh axes; where it is None, binding works it out from the operands.
     """
 
     dims: Dims
@@ -106,6 +107,7 @@ class Output:
     initial: bool = False
     fill: Constant | None = None
     window: Window | None = None
+    spec: jax.sharding.PartitionSpec | None = None
 
     @property
     def accumulator(self) -> np.dtype:

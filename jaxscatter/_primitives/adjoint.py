@@ -16,7 +16,7 @@ from jax.extend import core
 from jax.interpreters import ad, batching, mlir, xla
 
 from jaxscatter._core import jaxprs
-from jaxscatter._primitives.primitive import is_given, jvp_of, like
+from jaxscatter._primitives.primitive import is_given, jvp_of, sharded_as
 
 # Both jaxprs take the residuals and then one array, and give one array.
 adjoint_p = core.Primitive("jaxscatter_linear")
@@ -34,7 +34,7 @@ def linear(
 
     def backward(*args: Array) -> Array:
         (result,) = jax.tree.leaves(transpose(jax.tree.structure(residuals).unflatten(args[:-1]), args[-1]))
-        return like(result, wanted)
+        return sharded_as(result, wanted.to_ct_aval())
 
     return adjoint_p.bind(
         *jax.tree.leaves((residuals, x)), jaxpr=forward, transpose=jax.make_jaxpr(backward)(*avals, *forward.out_avals)

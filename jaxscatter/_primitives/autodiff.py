@@ -18,7 +18,7 @@ from jaxscatter._core.jaxprs import merge, omit, pick
 from jaxscatter._core.program import Operands, Output, Program, grid_axes, id_slots
 from jaxscatter._core.reductions import SET
 from jaxscatter._primitives import nonlinear
-from jaxscatter._primitives.primitive import bind, is_given, like, program_p
+from jaxscatter._primitives.primitive import bind, is_given, program_p
 from jaxscatter._scalarize.arrays import MAX_ITEMS, SMALL
 
 Flags = tuple[bool, ...]
@@ -133,7 +133,7 @@ def _transpose(cotangents: Sequence[Any], *args: Any, program: Program) -> list[
         _refuse_tables(program, linear, body)
         inputs = (*omit(program.inputs, linear), *(output.as_input() for output in pick(program.outputs, given)))
         outputs = [
-            Output(spec.dims, x.aval.shape, x.aval.dtype, window=spec.window)
+            Output(spec.dims, x.aval.shape, x.aval.dtype, window=spec.window, spec=x.aval.to_ct_aval().sharding.spec)
             for spec, x in pick(zip(program.inputs, operands.inputs, strict=True), linear)
         ]
         written = bind(
@@ -145,8 +145,7 @@ def _transpose(cotangents: Sequence[Any], *args: Any, program: Program) -> list[
                 initials=(None,) * sum(gives),
             ),
         )
-        avals = (x.aval for x in pick(pick(operands.inputs, linear), gives))
-        results = merge(gives, map(like, written, avals), results)
+        results = merge(gives, written, results)
     initials = [
         _through_initial(program, operands, number, cotangent)
         if is_given(cotangent) and ad.is_undefined_primal(x)

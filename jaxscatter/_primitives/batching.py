@@ -7,6 +7,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.interpreters import batching
@@ -43,9 +44,12 @@ def _input(spec: Input, x: Array, place: int | None) -> tuple[Input, Array]:
     return _input(spec, jnp.moveaxis(x, place, 0), 0)
 
 
-def _output(spec: Output, size: int) -> Output:
-    window = spec.window and _window(spec.window, size, spec.shape)
-    return dataclasses.replace(spec, dims=_dims(spec.dims, 0), shape=(size, *spec.shape), window=window)
+def _output(output: Output, axis: Any) -> Output:
+    window = output.window and _window(output.window, axis.size, output.shape)
+    spec = None if output.spec is None else jax.P(axis.explicit_mesh_axis, *output.spec)
+    return dataclasses.replace(
+        output, dims=_dims(output.dims, 0), shape=(axis.size, *output.shape), window=window, spec=spec
+    )
 
 
 def _batch(
@@ -74,7 +78,7 @@ def _batch(
             for spec, place, grouping in zip(program.ids, ids_at, groupings, strict=True)
         ),
         inputs=tuple(spec for spec, _ in inputs),
-        outputs=tuple(_output(spec, axis.size) for spec in program.outputs),
+        outputs=tuple(_output(spec, axis) for spec in program.outputs),
     )
     return bind(batched, Operands(operands.ids, groupings, tuple(x for _, x in inputs), initials)), [0] * len(
         program.outputs

@@ -36,12 +36,14 @@ class Site:
         sm: the compute capability of a CUDA card, as in 90.
         obstacle: why no kernel of ours can run there, whatever the program.
         gpu_obstacle: why none can run on the card itself.
+        moved: the sharded operands that had to be brought there from other devices.
     """
 
     platform: str
     sm: int = 90
     obstacle: str | None = None
     gpu_obstacle: str | None = None
+    moved: tuple[str, ...] = ()
 
 
 class Choice(NamedTuple):

@@ -22,7 +22,13 @@ from jaxscatter._core import jaxprs
 from jaxscatter._core.dtypes import part_count, part_type
 from jaxscatter._core.jaxprs import merge, omit, pick
 from jaxscatter._primitives.autodiff import Flags, differentiate
-from jaxscatter._primitives.primitive import is_given, varying_together, with_arguments
+from jaxscatter._primitives.primitive import (
+    is_given,
+    lower_on_one_device,
+    result_type,
+    varying_together,
+    with_arguments,
+)
 
 # Reverse mode carries this many tangents of the state at most.
 MAX_DIRECTIONS = 256
@@ -64,7 +70,11 @@ def _evaluate(*args: Array, jaxpr: core.ClosedJaxpr, levels: Levels) -> list[Arr
 @forward_p.def_abstract_eval
 def _abstract_eval(*avals: Any, jaxpr: core.ClosedJaxpr, levels: Levels) -> list[Any]:
     sizes = tuple(size for size, _ in levels)
-    return [jax.core.ShapedArray(sizes + aval.shape, aval.dtype) for aval in jaxpr.out_avals]
+    names = []
+    for level, (_, flags) in enumerate(levels):
+        places = ((aval, sum(outer[i] for _, outer in levels[:level])) for i, aval in enumerate(avals) if flags[i])
+        names.append(next(filter(None, (aval.sharding.spec[place] for aval, place in places)), None))
+    return [result_type(avals, sizes + x.shape, x.dtype, jax.P(*names, *[None] * x.ndim)) for x in jaxpr.out_avals]
 
 
 def _jvp(
@@ -134,5 +144,5 @@ def _batch(
 ad.primitive_jvps[forward_p] = _jvp
 ad.primitive_transposes[forward_p] = _transpose
 batching.fancy_primitive_batchers[forward_p] = _batch
-mlir.register_lowering(forward_p, mlir.lower_fun(_evaluate))
+mlir.register_lowering(forward_p, functools.partial(lower_on_one_device, _evaluate))
 jaxprs.EXPANSIONS[forward_p.name] = _evaluate

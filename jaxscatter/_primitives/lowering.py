@@ -6,6 +6,7 @@ import contextlib
 import contextvars
 import dataclasses
 import functools
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -17,9 +18,9 @@ from jaxscatter import _cpu, _gpu, _xla
 from jaxscatter._core import jaxprs
 from jaxscatter._core.layout import Layout
 from jaxscatter._core.program import Operands, Program
-from jaxscatter._primitives import choose, exact
+from jaxscatter._primitives import choose, exact, sharding
 from jaxscatter._primitives.choose import Choice, Site
-from jaxscatter._primitives.primitive import program_p
+from jaxscatter._primitives.primitive import lower_on_one_device, program_p, sharded_as
 from jaxscatter._primitives.rewrites import in_two_steps, only
 from pallas_kernels.launch import Target
 
@@ -28,6 +29,7 @@ class Step(NamedTuple):
     """One kernel, or one piece of plain `lax`, in a lowered function."""
 
     program: Program
+    site: Site
     implementation: Choice
     schedule: Choice | None
 
@@ -60,7 +62,7 @@ def execute(program: Program, operands: Operands, site: Site) -> list[Array]:
     if program.row_axes is None and any(ordered):
         return in_two_steps(program, operands, ordered, functools.partial(execute, site=site))
     if implementation.name == "xla":
-        _record(Step(program, implementation, None))
+        _record(Step(program, site, implementation, None))
         return _xla.execute(program, operands, ordered=any(ordered))
     count = len(program.outputs)
     if program.row_axes is not None and count > 1:
@@ -69,7 +71,7 @@ def execute(program: Program, operands: Operands, site: Site) -> list[Array]:
         return [execute(*part, site)[0] for part in parts]
     layout = Layout.of(program, operands)
     schedule = choose.on_cpu(layout) if implementation.name == "native" else choose.on_gpu(layout)
-    _record(Step(program, implementation, schedule))
+    _record(Step(program, site, implementation, schedule))
     target = None if implementation.name == "native" else Target(site.sm, interpret=implementation.name == "interpret")
     return _kernel(layout, schedule.name, target, operands)
 
@@ -82,26 +84,41 @@ def _kernel(layout: Layout, schedule: str, target: Target | None, operands: Oper
     return _gpu.SCHEDULES[schedule](layout, operands, target)
 
 
-def _site(platform: str | None, context: Any) -> Site:
+def _automatic_devices(context: Any, mesh: Any) -> int:
+    """Among how many devices XLA may divide an operation as it sees fit."""
+    if not mesh.empty:
+        return math.prod(mesh.shape[name] for name in mesh.auto_axes)
+    return getattr(context.axis_context, "num_devices", 1)
+
+
+def _site(platform: str | None, context: Any, mesh: Any) -> Site:
     site = choose.cuda_site(context.backend) if platform == "cuda" else Site(platform or ", ".join(context.platforms))
     if context.lowering_parameters.for_export:
         return dataclasses.replace(site, obstacle="an exported module must run without jaxscatter")
-    if getattr(context.axis_context, "num_devices", 1) > 1:
+    if _automatic_devices(context, mesh) > 1:
         return dataclasses.replace(site, obstacle="XLA can partition only its own operations over Auto mesh axes")
     return site
 
 
 def _lower(platform: str | None, ctx: Any, *args: Any, program: Program) -> Sequence[Any]:
-    site = _site(platform, ctx.module_context)
+    mesh = sharding.mesh_of([*ctx.avals_in, *ctx.avals_out])
+    site = _site(platform, ctx.module_context, mesh)
 
-    def function(*flat: Array) -> list[Array]:
-        if program.options.order_independent:
-            return exact.execute(program, program.operands(flat))
-        return execute(program, program.operands(flat), site)
+    def exactly(*flat: Array) -> list[Array]:
+        return list(map(sharded_as, exact.execute(program, program.operands(flat)), ctx.avals_out))
+
+    def on_mesh(*flat: Array) -> list[Array]:
+        plan = sharding.Plan(program, program.operands(ctx.avals_in))
+        run = functools.partial(execute, site=dataclasses.replace(site, moved=tuple(plan.moved())))
+        return plan.run(program.operands(flat), run)
 
     # Offsets and exact sums need 64-bit integers, whatever the user has chosen for their own arrays.
     with jax.enable_x64(True), jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
-        return mlir.lower_fun(function)(ctx, *args)
+        if program.options.order_independent:
+            return mlir.lower_fun(exactly)(ctx, *args)
+        if mesh.explicit_axes and _automatic_devices(ctx.module_context, mesh) == 1:
+            return mlir.lower_fun(on_mesh)(ctx, *args)
+        return lower_on_one_device(lambda *flat: execute(program, program.operands(flat), site), ctx, *args)
 
 
 # Inside the body of another program, an operation is just its formula.

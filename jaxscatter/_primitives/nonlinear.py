@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -42,7 +43,7 @@ def _jvp_of(function: Any, program: Program, operands: Operands, dots: Operands)
 def _weighted(program: Program, operands: Operands, dots: Operands, weigh: Any, extra: tuple[Input, Array]) -> Array:
     """The derivative of the sum of `weigh(value, extra)`, in which `extra` is held fixed."""
     output = program.outputs[0]
-    summed = Output(output.dims, output.shape, output.accumulator, SUM)
+    summed = Output(output.dims, output.shape, output.accumulator, SUM, spec=output.spec)
     if not any(map(is_given, dots.inputs)):
         return jnp.zeros_like(extra[1], summed.dtype, summed.shape)
     fixed = dots._replace(initials=(None,))
@@ -85,12 +86,20 @@ def _rounded(x: Array, output: Output) -> Array:
 def _of_product(program: Program, operands: Operands, dots: Operands, result: Array) -> Array:
     """Each value is weighted by the product of the others. No division finds it, so zeros are exact at every order."""
     output, (initial,), (initial_dot,) = program.outputs[0], operands.initials, dots.initials
-    others = Runs(program, operands.ids, output).others(operands.inputs[0].astype(output.accumulator))
+    values = operands.inputs[0].astype(output.accumulator)
+
+    def of_others(ids: Any, values: Array) -> Array:
+        return Runs(program, ids, output).others(values)
+
+    if (placement := jax.typeof(values).sharding).mesh.explicit_axes:  # No rule shards a sort, so XLA is left to.
+        of_others = jax.sharding.auto_axes(of_others, out_sharding=placement)
     change = jnp.zeros_like(result, output.accumulator)
     if is_given(dots.inputs[0]):
-        summed = Output(output.dims, output.shape, output.accumulator, SUM)
+        summed = Output(output.dims, output.shape, output.accumulator, SUM, spec=output.spec)
         tangent = operands._replace(inputs=dots.inputs)
-        change = bind(*then(program, tangent, lax.mul, summed, [(program.inputs[0], others)]))[0]
+        change = bind(*then(program, tangent, lax.mul, summed, [(program.inputs[0], of_others(operands.ids, values))]))[
+            0
+        ]
         change = change if initial is None else change * initial.astype(change.dtype)
     if is_given(initial_dot):
         alone = dataclasses.replace(output, dtype=output.accumulator, initial=False)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,11 +10,12 @@ from typing import Any
 import jax
 from jax import Array, lax
 from jax.extend import core
-from jax.interpreters import ad, xla
+from jax.interpreters import ad, mlir, xla
 
 from jaxscatter._core import compat, jaxprs
 from jaxscatter._core.jaxprs import merge, omit, pick
 from jaxscatter._core.program import Input, Operands, Program
+from jaxscatter._primitives import sharding
 from jaxscatter._primitives.rewrites import restrict
 
 program_p = core.Primitive("jaxscatter")
@@ -26,6 +28,11 @@ def bind(program: Program, operands: Operands) -> list[Array]:
         return []
     # A custom derivative inside the body may be traced long after the body was, and capture tracers of its own.
     program, operands = hoist(program, operands, [isinstance(x, jax.core.Tracer) for x in program.body.consts])
+    avals = program.operands([jax.typeof(x) for x in operands.flat()])
+    if sharding.mesh_of(avals.flat()).explicit_axes:
+        plan = sharding.Plan(program, avals)
+        outputs = (dataclasses.replace(output, spec=plan.result(i)) for i, output in enumerate(program.outputs))
+        program = program.replace(outputs=tuple(outputs))
     return program_p.bind(*varying_together(operands.flat()), program=program)
 
 
@@ -47,10 +54,10 @@ def jvp_of(
     return results, [zero if x.dtype == jax.dtypes.float0 else x for x, zero in zip(changes, zeros, strict=True)]
 
 
-def like(cotangent: Array, aval: Any) -> Array:
-    """A cotangent, sharded as its primal is."""
-    wanted = aval.to_ct_aval().sharding
-    return cotangent if jax.typeof(cotangent).sharding.spec == wanted.spec else jax.sharding.reshard(cotangent, wanted)
+def sharded_as(x: Array, aval: Any) -> Array:
+    if jax.typeof(x).sharding.spec == aval.sharding.spec:
+        return x
+    return jax.sharding.reshard(x, jax.NamedSharding(sharding.mesh_of([aval, jax.typeof(x)]), aval.sharding.spec))
 
 
 def varying_together(args: Sequence[Any]) -> list[Any]:
@@ -86,7 +93,22 @@ def with_arguments(body: core.ClosedJaxpr, which: tuple[bool, ...]) -> core.Clos
 
 @program_p.def_abstract_eval
 def _abstract_eval(*avals: Any, program: Program) -> list[Any]:
-    return [jax.core.ShapedArray(output.shape, output.dtype) for output in program.outputs]
+    return [result_type(avals, output.shape, output.dtype, output.spec) for output in program.outputs]
+
+
+def result_type(avals: Sequence[Any], shape: Sequence[int], dtype: Any, spec: Any) -> Any:
+    """On the mesh of the operands, and varying along the manual axes that they do."""
+    mesh = sharding.mesh_of(avals)
+    on_mesh = jax.NamedSharding(mesh, spec if spec is not None and mesh.explicit_axes else jax.P(*[None] * len(shape)))
+    varying = jax.sharding.ManualAxisType(varying=frozenset().union(*(aval.mat.varying for aval in avals)))
+    return jax.core.ShapedArray(tuple(shape), dtype, sharding=on_mesh, manual_axis_type=varying)
+
+
+def lower_on_one_device(function: Callable[..., Any], ctx: Any, *args: Any, **params: Any) -> Sequence[Any]:
+    """Lowers a function of whole arrays, or of one device's parts. If there is a mesh still, XLA partitions it."""
+    with compat.one_device():
+        plain = [jax.core.ShapedArray(aval.shape, aval.dtype, weak_type=aval.weak_type) for aval in ctx.avals_in]
+        return mlir.lower_fun(function)(ctx.replace(avals_in=plain), *args, **params)
 
 
 def _dce(wanted: Sequence[bool], eqn: core.JaxprEqn) -> tuple[list[bool], core.JaxprEqn | None]:
