@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import jax
 import jax.numpy as jnp
@@ -67,13 +67,13 @@ def ids(x: Any, name: str, bound: int | None = None) -> Array:
 def size(x: Any, name: str) -> int:
     """A static size that is not negative. It may be symbolic."""
     if jax.export.is_symbolic_dim(x):
-        return x
+        return cast(int, x)
     if isinstance(x, jax.core.Tracer):
         raise TypeError(
             f"{name} is traced, but it decides a shape and must be static; pass a Python int, or list it in jit's "
             "static_argnames"
         )
-    if isinstance(x, bool) or not hasattr(x, "__index__") or np.ndim(x) or np.asarray(x).dtype.kind not in "iu":
+    if type(x) is not int and (np.ndim(x) or np.asarray(x).dtype.kind not in "iu"):
         raise TypeError(f"{name} is {x!r}; pass an integer")
     if x < 0:
         raise ValueError(f"{name} is {x}; pass a size of 0 or more")

@@ -34,7 +34,7 @@ def explain(function: Callable[..., Any]) -> Callable[..., str]:
         traced = {i: x for i, x in enumerate(leaves) if isinstance(x, jax.Array | np.ndarray | jax.ShapeDtypeStruct)}
 
         def call(arrays: dict[int, Any]) -> Any:
-            args, kwargs = tree.unflatten(arrays.get(i, leaf) for i, leaf in enumerate(leaves))
+            args, kwargs = jax.tree.unflatten(tree, [arrays.get(i, leaf) for i, leaf in enumerate(leaves)])
             return function(*args, **kwargs)
 
         with lowering.recording() as steps:

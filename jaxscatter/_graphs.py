@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any, Unpack
 
 import jax
@@ -79,14 +80,16 @@ def propagate(
     edges = _edges(sources, targets)
     grid = Segmentation.of("propagate", (), [targets], edges, x.shape[1:], _options.resolve(options))
     grid = dataclasses.replace(grid, indices=[*grid.indices, sources.placed(along(range(len(edges))))])
-    function, inputs = identity, [Placed(x, (By(1), *grid.dims[1:]))]
+    function: Callable[..., Array] = identity
+    inputs = [Placed(x, (By(1), *grid.dims[1:]))]
     if weights is not None:
         w = _checks.data(weights, "weights")
         if w.ndim and not (
             len(edges) <= w.ndim <= len(grid.shape) and _checks.broadcasts_to(w.shape, grid.shape[: w.ndim])
         ):
             raise ValueError(
-                f"weights has shape {w.shape}, which is not a prefix of {grid.shape}; give one weight for each edge, head or feature"
+                f"weights has shape {w.shape}, which is not a prefix of {grid.shape}; "
+                "give one weight for each edge, head or feature"
             )
         function, inputs = multiply, [*inputs, Placed(w, along(range(w.ndim)))]
     dtype = _promoted([placed.data for placed in inputs])

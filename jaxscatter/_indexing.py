@@ -63,7 +63,7 @@ def _is_overwritten(position: Array, last: Array) -> Array:
 
 
 def _without_overwritten(grid: Segmentation) -> Segmentation:
-    """Makes padding of every element that a later one overwrites, by one more array of ids, which has one good value."""
+    """Makes padding of every element that a later one overwrites, by one more array of ids, with one good value."""
     alone = grid.ids_alone()
     positions = alone.per_element(alone.positions(), exact=True)
     last = alone.reduce(identity, [positions], positions.data.dtype, MAX)

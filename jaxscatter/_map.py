@@ -71,7 +71,7 @@ def _call(function: Callable[..., Any], operands: Sequence[Any], out: Any, optio
     ids, groupings = tuple(index.ids for index in placed), tuple(index.grouping for index in placed)
     arrays = Operands(ids, groupings, tuple(x.array for x in wiring.inputs), initials)
     results = in_two_steps(program, arrays, [output.reduction is SET for output in outputs], _bind)
-    return jax.tree.structure(shapes).unflatten(results)
+    return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
 
 def _bind(program: Program, operands: Operands) -> list[Array]:

@@ -79,7 +79,9 @@ def _apply_jvp(
         return grid.cotangent(formula.backward.result, formula.backward.inputs(grid, x, cotangent, statistics), x)
 
     statistics = formula.statistics(*primals, *parameters)
-    return _values(formula, fill, *primals, statistics), linear(forward, backward, (*primals, statistics), tangents[1])
+    return _values(formula, fill, primals[0], primals[1], statistics), linear(
+        forward, backward, (*primals, statistics), tangents[1]
+    )
 
 
 def _real(data: Any, name: str) -> np.dtype:
@@ -90,7 +92,7 @@ def _real(data: Any, name: str) -> np.dtype:
 
 def _normalized(formula: _Formula, grid: Segmentation, x: Any, name: str, fill_value: Any, *parameters: float) -> Array:
     fill, (leaves, tree) = _checks.fill(fill_value, _real(x, name)), jax.tree.flatten((grid, x))
-    return _apply(formula, fill, parameters, *tree.unflatten(varying_together(leaves)))
+    return _apply(formula, fill, parameters, *jax.tree.unflatten(tree, varying_together(leaves)))
 
 
 def _exp_above(x: Array, shift: Array) -> Array:

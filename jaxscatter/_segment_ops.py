@@ -40,7 +40,8 @@ def segmentation(
     elements = index.ids.shape
     if data.ndim and not (data.ndim >= len(elements) and _checks.broadcasts_to(data.shape[: len(elements)], elements)):
         raise ValueError(
-            f"segment_ids has shape {elements}, which is not a prefix of {data_name}'s shape {data.shape}; give one id for each row"
+            f"segment_ids has shape {elements}, which is not a prefix of {data_name}'s shape {data.shape}; "
+            "give one id for each row"
         )
     return Segmentation.of(name, (), [index], elements, data.shape[len(elements) :], options), data
 

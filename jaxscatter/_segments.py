@@ -130,7 +130,8 @@ class Index:
         if isinstance(ids, Segments):
             if bound is not None and bound != ids.num_segments:
                 raise ValueError(
-                    f"{name} was built for {ids.num_segments} segments, but {bound_name} is {bound}; build it with that size"
+                    f"{name} was built for {ids.num_segments} segments, but {bound_name} is {bound}; "
+                    "build it with that size"
                 )
             # A `Segments` that was sliced or split among devices still has good ids, but its order means nothing.
             whole = (ids.ids.size, *(x.shape for x in ids._grouping)) == (

@@ -134,7 +134,8 @@ class View:
                 length, outer = old.pop()
                 if left > 1 and outer != stride * left:
                     raise ValueError(
-                        f"a {self} cannot take the shape {wanted}: the axes that this would merge are not evenly spaced "
+                        f"a {self} cannot take the shape {wanted}: the axes that this would merge are not evenly "
+                        "spaced "
                         "in memory. Reshape before slicing or transposing, or give ids with several axes."
                     )
                 left, stride = left * length, stride if left > 1 else outer
@@ -158,7 +159,8 @@ def stored(x: Array | View) -> tuple[Array, Window | None]:
         )
     if any(jax.typeof(x._base).sharding.spec):
         raise ValueError(
-            f"a {x} is of an array that is sharded on Explicit axes, and reading it would gather it all; slice the array "
+            f"a {x} is of an array that is sharded on Explicit axes, and reading it would gather it all; "
+            "slice the array "
             "itself, or take the view inside shard_map"
         )
     if not x.size:

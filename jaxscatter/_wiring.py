@@ -214,7 +214,8 @@ class Wiring:
             block.ndim == len(positions + rest) and _checks.broadcasts_to(block.shape, positions + rest)
         ):
             raise ValueError(
-                f"the function gives js.into a result of shape {block.shape}, but it needs {positions + rest}: one row for "
+                f"the function gives js.into a result of shape {block.shape}, but it needs {positions + rest}: one row "
+                "for "
                 f"each of an element's ids, which have shape {positions}"
             )
         dtype = block.dtype if initial is None else initial.dtype

@@ -235,6 +235,7 @@ def run(kernel: Kernel, operands: list[jax.Array]) -> list[jax.Array]:
 
     with tracing_for(kernel.target):
         jaxpr = jax.make_jaxpr(body)()
+    kernel = kernel.without_body()
     translator = _Translator()
     program = translator.jaxpr(jaxpr)
     batch_threads = _CONTENDED_BATCH_THREADS if translator.swaps else _BATCH_THREADS

@@ -84,6 +84,10 @@ class Kernel:
     local: tuple[Buffer, ...]
     target: Target
 
+    def without_body(self) -> Kernel:
+        """For what outlives tracing, since a body may close over tracers."""
+        return replace(self, body=lambda *buffers: None)
+
     @property
     def operands(self) -> tuple[Buffer, ...]:
         """The buffers that come with data: the inputs, then the initialised outputs."""

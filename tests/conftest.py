@@ -78,6 +78,8 @@ def check_kernels():
 @pytest.fixture
 def real_data():
     def path(name):
+        if os.environ.get("JAXSCATTER_DATA") == "none":
+            pytest.skip("JAXSCATTER_DATA is none")
         file = Path(os.environ.get("JAXSCATTER_DATA", Path(__file__).parents[2] / "shared" / "data"), name)
         if not file.exists():
             (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(f"{name} is not in $JAXSCATTER_DATA")

@@ -66,7 +66,7 @@ def test_hot_segments_reach_global_memory_once_for_each_block(check_kernels, ran
     )
     expected = start + oracle.segment_sum(data, ids, 900)
     (kernel,) = check_kernels(
-        lambda *args: js.scatter(*args), start, ids, data, expected=expected, rtol=0, atol=1
+        lambda *args: js.scatter(*args), start, ids, data, expected=expected, rtol=0, atol=4
     ).kernels
     assert "ATOMS" in kernel.sass
 

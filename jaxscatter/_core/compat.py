@@ -9,7 +9,9 @@ from typing import Any
 import jax
 from jax._src import config, source_info_util, util
 from jax.extend.core import ClosedJaxpr, JaxprEqn
+from jax.interpreters import mlir
 from jax.interpreters import partial_eval as pe
+from jaxlib.mlir.dialects import stablehlo
 
 weak_cache = util.weakref_lru_cache
 
@@ -60,9 +62,25 @@ def scan_counts(eqn: JaxprEqn) -> tuple[int, int]:
 
 @contextlib.contextmanager
 def one_device() -> Iterator[None]:
-    """Traces as if there were no mesh: an element's work does not know how its operands are sharded."""
-    with config._check_vma(False), jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+    """Traces as if there were no mesh: an element's work does not know how its operands are sharded.
+
+    Its loops stay loops even where jit is disabled, since a kernel cannot run them in Python.
+    """
+    with (
+        config._check_vma(False),
+        jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())),
+        jax.disable_jit(False),
+    ):
         yield
+
+
+def with_wide_sizes(ctx: Any) -> Any:
+    """A lowering context for code under `enable_x64`, where JAX takes every symbolic size to be a 64-bit integer."""
+    if not ctx.dim_var_values or jax.config.jax_enable_x64:
+        return ctx
+    wide = mlir.ir.RankedTensorType.get((), mlir.ir.IntegerType.get_signless(64))
+    module = ctx.module_context.replace(lowering_cache={}, cached_primitive_lowerings={})
+    return ctx.replace(module_context=module, dim_var_values=[stablehlo.convert(wide, x) for x in ctx.dim_var_values])
 
 
 def dispose_pass_manager(manager: Any) -> None:

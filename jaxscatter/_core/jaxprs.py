@@ -63,7 +63,7 @@ def trace(function: Callable[..., Any], types: Iterable[Any]) -> ClosedJaxpr:
 @cached
 def trace_scalars(function: Callable[..., Any], *dtypes: Any) -> ClosedJaxpr:
     """Traces one of our own scalar functions, once. The user's settings of JAX do not apply to it."""
-    with jax.enable_x64(True), jax.numpy_dtype_promotion("standard"), jax.disable_jit(False):
+    with jax.enable_x64(True), jax.numpy_dtype_promotion("standard"):
         return trace(function, [jax.ShapeDtypeStruct((), dtype) for dtype in dtypes])
 
 

@@ -89,6 +89,24 @@ class Frame:
             return self.across(number, self.combine(number, low, high))
         return self.combine(number, self.across(number, low), self.across(number, high))
 
+    def across_each(self, number: int, vectors: Sequence[Sequence[Value]]) -> list[list[Value]]:
+        """`across` for several vectors. Each step halves two of them into one, which takes a third of the shuffles."""
+        lanes = vectors[0][0].lanes
+        if len(vectors) == 1 or lanes & (lanes - 1) or lanes == 1:
+            return [self.across(number, parts) for parts in vectors]
+        merged, places, distance = list(vectors), [(i, 0) for i in range(len(vectors))], lanes // 2
+        while distance:
+            own = [i + lanes * bool(i & distance) for i in range(lanes)]
+            pairs = [(merged[i], merged[min(i + 1, len(merged) - 1)]) for i in range(0, len(merged), 2)]
+            halves = (
+                [[x.pick([i ^ flip for i in own], y) for x, y in zip(*pair, strict=True)] for flip in (0, distance)]
+                for pair in pairs
+            )
+            merged = [self.combine(number, *both) for both in halves]
+            places = [(vector // 2, lane + vector % 2 * distance) for vector, lane in places]
+            distance //= 2
+        return [[x.lane(lane) for x in merged[vector]] for vector, lane in places]
+
     def constant(self, value: Any) -> list[Value]:
         """The parts of a NumPy scalar."""
         return [self.kernel.value(part) for part in scalars.number_parts(value)]

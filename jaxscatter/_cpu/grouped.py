@@ -132,10 +132,11 @@ class _Grouped:
     def _sum_segments(self, task: Task) -> None:
         """A task's share counts elements and segments alike, so that empty segments are spread evenly too."""
         frame, kernel = self._frame, self._kernel
-        cuts = task.share(self._start(self._segments) + self._segments)
-        first, end = (
-            kernel.search(self._segments, lambda segment: self._start(segment) + segment >= cut) for cut in cuts
-        )  # noqa: B023
+
+        def segment_at(cut: Value) -> Value:
+            return kernel.search(self._segments, lambda segment: self._start(segment) + segment >= cut)
+
+        first, end = map(segment_at, task.share(self._start(self._segments) + self._segments))
         end = (task.number + 1).eq(task.count).select(self._segments, end)
         for batch in kernel.nest(self._batch):
             for segment in kernel.range(first, end):

@@ -76,6 +76,10 @@ def object_code(source: str, machine: Machine) -> bytes:
         return target.emit_object(module)
 
 
+def _symbol(key: int) -> str:
+    return f"jaxscatter_{key:x}"
+
+
 def _register(kernel: Kernel) -> int:
     """Compiles a kernel unless this process has it. The key covers all that decides its machine code."""
     from llvmlite import binding
@@ -84,7 +88,7 @@ def _register(kernel: Kernel) -> int:
     key = int.from_bytes(hashlib.sha256(identity.encode()).digest()[:8], "little") >> 1
     with _lock:
         if key not in _compiled:
-            name = f"jaxscatter_{key:x}"
+            name = _symbol(key)
             code = binding.ObjectFileRef.from_data(object_code(kernel.source(name), kernel.machine))
             _engine().add_object_file(code)
             _engine().finalize_object()

@@ -78,5 +78,5 @@ def _transposed(rows: Sequence[Value]) -> list[Value]:
         lanes = [start + i % _SQUARE + i // _SQUARE * x.lanes for start in range(0, x.lanes, _SQUARE) for i in pattern]
         return x.pick(lanes, y)
 
-    low, high = ([mixed(*pair, i, i + 4, i + 1, i + 5) for pair in (rows[:2], rows[2:])] for i in (0, 2))
+    low, high = ([mixed(x, y, i, i + 4, i + 1, i + 5) for x, y in (rows[:2], rows[2:])] for i in (0, 2))
     return [mixed(x, y, i, i + 1, i + 4, i + 5) for x, y in (low, high) for i in (0, 2)]

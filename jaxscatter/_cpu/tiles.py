@@ -41,7 +41,8 @@ class Rows:
 
     def __init__(self, frame: Frame) -> None:
         self._frame, self._kernel, layout = frame, frame.kernel, frame.layout
-        self._access, self._lane = layout.outputs[0], layout.lane_axis
+        self._access = layout.outputs[0]
+        self._lane: Any = layout.lane_axis
         self.accumulator = part_type(frame.program.outputs[0].accumulator)
         self._vector = max(self._kernel.machine.vector_bytes // max(self.accumulator.itemsize, 4), 1)
         self.kept = [axis for axis in layout.row_axes if self._access.strides[axis]]
@@ -71,7 +72,8 @@ class Rows:
 
     def tiles(self) -> Iterator[Tile]:
         grid = self._frame.layout.grid
-        *outer, stacked = [axis for axis in self.kept if axis != self._lane] or [None]
+        outer = [axis for axis in self.kept if axis != self._lane]
+        stacked = outer.pop() if outer else None
         for place in self._kernel.nest([grid[axis] for axis in outer]):
             for top, height in self._spans(1 if stacked is None else grid[stacked], self._height):
                 for left, width in self._spans(self._length if self._along_lanes else 1, self._width):
@@ -130,7 +132,7 @@ class Rows:
                 for start in self._kernel.range(first, end, lanes, unroll=(end - first) // lanes <= _UNROLLED // 2):
                     at = place | {self._lane: start}
                     self.merge(partial, [self._values(element, found, piece.place | at, lanes) for piece in tile])
-            self.merge(totals, [self._frame.across(0, parts) for parts in read(partial)])
+            self.merge(totals, self._frame.across_each(0, read(partial)))
 
     def _address(self, piece: Piece, base: Integer, strides: dict[int, Integer]) -> tuple[Integer, Integer, range]:
         offset = base + sum(piece.place[axis] * strides[axis] for axis in self.kept)

@@ -29,7 +29,7 @@ class Replay:
             return node.detail if node.known else values[node]
 
         def inner(number: int, node: Node) -> Callable[..., list[Any]]:
-            return lambda carry=(): self._region(node.regions[number], carry, values, lanes)
+            return lambda carry=(): self._region(node.regions[number], carry, dict(values), lanes)
 
         values.update(zip(region.parameters, args, strict=True))
         for node in region.nodes:

@@ -33,7 +33,7 @@ def linear(
     *avals, wanted = forward.in_avals
 
     def backward(*args: Array) -> Array:
-        (result,) = jax.tree.leaves(transpose(jax.tree.structure(residuals).unflatten(args[:-1]), args[-1]))
+        (result,) = jax.tree.leaves(transpose(jax.tree.unflatten(jax.tree.structure(residuals), args[:-1]), args[-1]))
         return sharded_as(result, wanted.to_ct_aval())
 
     return adjoint_p.bind(

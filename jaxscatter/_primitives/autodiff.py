@@ -15,7 +15,7 @@ from jax.interpreters import ad
 from jaxscatter._core import compat, jaxprs
 from jaxscatter._core.dtypes import is_inexact
 from jaxscatter._core.jaxprs import merge, omit, pick
-from jaxscatter._core.program import Operands, Output, Program, grid_axes, id_slots
+from jaxscatter._core.program import Operands, Output, Program, abstract, grid_axes, id_slots
 from jaxscatter._core.reductions import SET
 from jaxscatter._primitives import nonlinear
 from jaxscatter._primitives.primitive import bind, is_given, program_p
@@ -81,8 +81,8 @@ def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, program: Program)
     )
     initials = [x if is_given(x) else None for x in dots.initials]
     if program.outputs[0].reduction is SET and is_inexact(results[0].dtype):
-        initials = [ad.instantiate_zeros(dots.initials[0])]
-        initials = initials if gives[0] else [_through_initial(program, operands, 0, initials[0])]
+        start = ad.instantiate_zeros(dots.initials[0])
+        initials = [start if gives[0] else _through_initial(program, operands, 0, start)]
     outputs = [
         dataclasses.replace(output, fill=None, initial=x is not None)
         for output, x in zip(program.outputs, initials, strict=True)
@@ -164,10 +164,10 @@ def _refuse_tables(program: Program, linear: Flags, transposed: ClosedJaxpr) -> 
         if aval.size > (SMALL if is_shared else MAX_ITEMS):
             spreading = ("scatter-add", "dynamic_update_slice", *["pad"] * (aval.size > MAX_ITEMS))
             for eqn in jaxprs.equations(transposed):
-                if eqn.primitive.name in spreading and eqn.outvars[0].aval.size > SMALL:
+                if eqn.primitive.name in spreading and abstract(eqn.outvars[0].aval).size > SMALL:
                     raise ValueError(
-                        f"{program.name} looks up in a table of shape {aval.shape} at {compat.source_line(eqn)}, and the "
-                        "gradient of that would be a whole table for each element. Pass the table as "
+                        f"{program.name} looks up in a table of shape {aval.shape} at {compat.source_line(eqn)}, "
+                        "and the gradient of that would be a whole table for each element. Pass the table as "
                         "js.rows(table, ids), or stop its gradient."
                     )
 

@@ -63,7 +63,7 @@ def _batch(
     ids_at, inputs_at = ([None if mark < 0 else mark for mark in group] for group in (marks.ids, marks.inputs))
     # A grouping is for one array of ids. Where they are batched, the kernels sort them again if they need to.
     groupings = tuple(
-        grouping if grouping and max(mark, *grouping_marks) < 0 else None
+        grouping if grouping and max(mark, *grouping_marks or ()) < 0 else None
         for grouping, mark, grouping_marks in zip(operands.groupings, marks.ids, marks.groupings, strict=True)
     )
     inputs = [_input(*each) for each in zip(program.inputs, operands.inputs, inputs_at, strict=True)]

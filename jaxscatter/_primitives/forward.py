@@ -96,7 +96,8 @@ def _pull_back(body: core.ClosedJaxpr, linear: Flags, given: Flags, *args: Array
     if sum(counts) > MAX_DIRECTIONS:
         raise ValueError(
             f"reverse mode through js.while_loop follows each number that its state and its closure are differentiated "
-            f"by: at most {MAX_DIRECTIONS}, and here {sum(counts)}. Put the loop of one element under js.map or jax.vmap."
+            f"by: at most {MAX_DIRECTIONS}, and here {sum(counts)}. Put the loop of one element under js.map or "
+            "jax.vmap."
         )
     cuts = np.cumsum(counts)[:-1].tolist()
     directions = [

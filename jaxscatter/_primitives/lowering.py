@@ -11,18 +11,24 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 from jax.interpreters import mlir
 
 from jaxscatter import _cpu, _gpu, _xla
-from jaxscatter._core import jaxprs
+from jaxscatter._core import compat, jaxprs
+from jaxscatter._core.dtypes import INT64
+from jaxscatter._core.keys import index_type
 from jaxscatter._core.layout import Layout
 from jaxscatter._core.program import Operands, Program
+from jaxscatter._core.reductions import SET, SUM
 from jaxscatter._primitives import choose, exact, sharding
 from jaxscatter._primitives.choose import Choice, Site
 from jaxscatter._primitives.primitive import lower_on_one_device, program_p, sharded_as
-from jaxscatter._primitives.rewrites import in_two_steps, only
+from jaxscatter._primitives.rewrites import hits, in_two_steps, only
 from pallas_kernels.launch import Target
+
+_PARTITIONED = "XLA can partition only its own operations over Auto mesh axes"
 
 
 class Step(NamedTuple):
@@ -61,6 +67,11 @@ def execute(program: Program, operands: Operands, site: Site) -> list[Array]:
     ordered = [not in_order and choose.needs_order(program, output, implementation.name) for output in program.outputs]
     if program.row_axes is None and any(ordered):
         return in_two_steps(program, operands, ordered, functools.partial(execute, site=site))
+    if site.obstacle == _PARTITIONED and program.outputs[0].reduction is SET:
+        # XLA would gather the updates of a scatter that overwrites, but not those of one that adds.
+        added = program.replace(outputs=(dataclasses.replace(program.outputs[0], reduction=SUM, initial=False),))
+        run, alone = functools.partial(execute, site=site), operands._replace(initials=(None,))
+        return [jnp.where(hits(added, alone, run), run(added, alone)[0], operands.initials[0])]
     if implementation.name == "xla":
         _record(Step(program, site, implementation, None))
         return _xla.execute(program, operands, ordered=any(ordered))
@@ -91,18 +102,20 @@ def _automatic_devices(context: Any, mesh: Any) -> int:
     return getattr(context.axis_context, "num_devices", 1)
 
 
-def _site(platform: str | None, context: Any, mesh: Any) -> Site:
-    site = choose.cuda_site(context.backend) if platform == "cuda" else Site(platform or ", ".join(context.platforms))
+def _site(ctx: Any, mesh: Any) -> Site:
+    context = ctx.module_context
+    platform = " and ".join(ctx.platforms or context.platforms)
+    site = choose.cuda_site(context.backend) if platform == "cuda" else Site(platform)
     if context.lowering_parameters.for_export:
         return dataclasses.replace(site, obstacle="an exported module must run without jaxscatter")
     if _automatic_devices(context, mesh) > 1:
-        return dataclasses.replace(site, obstacle="XLA can partition only its own operations over Auto mesh axes")
+        return dataclasses.replace(site, obstacle=_PARTITIONED)
     return site
 
 
-def _lower(platform: str | None, ctx: Any, *args: Any, program: Program) -> Sequence[Any]:
+def _lower(ctx: Any, *args: Any, program: Program) -> Sequence[Any]:
     mesh = sharding.mesh_of([*ctx.avals_in, *ctx.avals_out])
-    site = _site(platform, ctx.module_context, mesh)
+    site = _site(ctx, mesh)
 
     def exactly(*flat: Array) -> list[Array]:
         return list(map(sharded_as, exact.execute(program, program.operands(flat)), ctx.avals_out))
@@ -113,7 +126,12 @@ def _lower(platform: str | None, ctx: Any, *args: Any, program: Program) -> Sequ
         return plan.run(program.operands(flat), run)
 
     # Offsets and exact sums need 64-bit integers, whatever the user has chosen for their own arrays.
-    with jax.enable_x64(True), jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+    sizes = [aval.size for aval in (*ctx.avals_in, *ctx.avals_out)]
+    is_large = any(index_type(size) == INT64 for size in (*sizes, math.prod(program.grid)))
+    is_plain = site.obstacle or site.platform not in ("cpu", "cuda") or program.options.implementation == "xla"
+    wide = program.options.order_independent or is_large or not is_plain or jax.config.jax_enable_x64
+    ctx = compat.with_wide_sizes(ctx) if wide else ctx
+    with jax.enable_x64(wide), jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
         if program.options.order_independent:
             return mlir.lower_fun(exactly)(ctx, *args)
         if mesh.explicit_axes and _automatic_devices(ctx.module_context, mesh) == 1:
@@ -124,6 +142,5 @@ def _lower(platform: str | None, ctx: Any, *args: Any, program: Program) -> Sequ
 # Inside the body of another program, an operation is just its formula.
 jaxprs.EXPANSIONS[program_p.name] = lambda *args, program: _xla.execute(program, program.operands(args))
 
-for _platform in ("cpu", "cuda", None):
-    # Not cached, so that `explain` sees every operation. The costly part, `_kernel`, has a cache of its own.
-    mlir.register_lowering(program_p, functools.partial(_lower, _platform), _platform, cacheable=False)
+# Not cached, so that `explain` sees every operation. The costly part, `_kernel`, has a cache of its own.
+mlir.register_lowering(program_p, _lower, cacheable=False)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -18,6 +19,9 @@ from jaxscatter._core.program import Input, Operands, Program
 from jaxscatter._primitives import sharding
 from jaxscatter._primitives.rewrites import restrict
 
+# XLA reports a size that it cannot allocate, but aborts the process on one that overflows its arithmetic.
+_TOO_MANY_ITEMS = 2**56
+
 program_p = core.Primitive("jaxscatter")
 program_p.multiple_results = True
 program_p.def_impl(functools.partial(xla.apply_primitive, program_p))
@@ -26,6 +30,9 @@ program_p.def_impl(functools.partial(xla.apply_primitive, program_p))
 def bind(program: Program, operands: Operands) -> list[Array]:
     if not program.outputs:
         return []
+    for output in program.outputs:
+        if isinstance(items := math.prod(output.shape), int) and items >= _TOO_MANY_ITEMS:
+            raise MemoryError(f"{program.name}: no memory holds a result of shape {output.shape}; check num_segments")
     # A custom derivative inside the body may be traced long after the body was, and capture tracers of its own.
     program, operands = hoist(program, operands, [isinstance(x, jax.core.Tracer) for x in program.body.consts])
     avals = program.operands([jax.typeof(x) for x in operands.flat()])

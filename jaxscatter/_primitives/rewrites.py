@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array, ShapeDtypeStruct
 
 from jaxscatter._core import jaxprs
-from jaxscatter._core.dtypes import Constant, widened
+from jaxscatter._core.dtypes import BOOL, Constant, widened
 from jaxscatter._core.jaxprs import pick
 from jaxscatter._core.program import Along, By, Dims, Ids, Input, Operands, Output, Program, along, id_slots
 from jaxscatter._xla import indexing
@@ -60,6 +60,15 @@ def then(
         outputs=(dataclasses.replace(output, initial=initial is not None),),
     )
     return only(changed, operands._replace(inputs=(*operands.inputs, *(x for _, x in extras)), initials=(initial,)), 0)
+
+
+def hits(program: Program, operands: Operands, run: Run) -> Array:
+    """Which items of a program's one output it writes to."""
+    output = dataclasses.replace(program.outputs[0], dtype=BOOL)
+    return run(
+        program.replace(body=jaxprs.trace(lambda: np.True_, []), inputs=(), outputs=(output,)),
+        operands._replace(inputs=()),
+    )[0]
 
 
 def in_two_steps(program: Program, operands: Operands, which: Sequence[bool], run: Run) -> list[Array]:

@@ -19,15 +19,14 @@ import numpy as np
 from jax import Array, lax
 from jax.sharding import AbstractMesh, PartitionSpec
 
-from jaxscatter._core import jaxprs
 from jaxscatter._core.dtypes import BOOL, Constant, signed
 from jaxscatter._core.keys import in_range, index_type
 from jaxscatter._core.program import Along, By, Dims, Operands, Output, Program, grid_axes
 from jaxscatter._core.reductions import MAX, MIN, SET, SUM, Reduction
+from jaxscatter._primitives.rewrites import Run, hits
 from jaxscatter._xla import indexing
 
 Names = tuple[Any, ...]
-Run = Callable[[Program, Operands], list[Array]]
 
 
 def mesh_of(avals: Sequence[Any]) -> AbstractMesh:
@@ -66,10 +65,15 @@ class Plan:
                     ):
                         self._divides[dim] = entry
 
+    def _read(self) -> list[tuple[Any, Any]]:
+        """The record and the abstract value of each array of ids and each input."""
+        program, avals = self._program, self._avals
+        return list(zip((*program.ids, *program.inputs), (*avals.ids, *avals.inputs), strict=True))
+
     def _arrays(self) -> Iterator[tuple[Dims, list[Names], Any]]:
         """The dims, the mesh axes and the size of each array that comes with a sharding."""
-        program, avals = self._program, self._avals
-        for spec, aval in zip((*program.ids, *program.inputs), (*avals.ids, *avals.inputs), strict=True):
+        program = self._program
+        for spec, aval in self._read():
             if getattr(spec, "window", None) is None:
                 yield spec.dims, _names(aval.sharding.spec, aval.ndim), aval.size
         for number, output in enumerate(program.outputs):
@@ -78,7 +82,8 @@ class Plan:
 
     def _can_divide(self, dim: Any) -> bool:
         program = self._program
-        if any(dim in spec.dims for spec in (*program.inputs, *program.outputs) if spec.window is not None):
+        arrays: list[Any] = [*program.inputs, *program.outputs]
+        if any(dim in spec.dims for spec in arrays if spec.window is not None):
             return False
         return isinstance(dim, Along) or ((dim.slot,) in program.guards and None not in program.ids[dim.slot].dims)
 
@@ -103,10 +108,9 @@ class Plan:
 
     def moved(self) -> list[str]:
         """The operands that some device needs more of than it holds."""
-        program, avals = self._program, self._avals
         return [
             aval.str_short()
-            for spec, aval in zip((*program.ids, *program.inputs), (*avals.ids, *avals.inputs), strict=True)
+            for spec, aval in self._read()
             if any(
                 held and held != needed
                 for held, needed in zip(
@@ -180,7 +184,7 @@ class Plan:
             initials=tuple(x if output.initial else None for x, output in zip(operands.initials, outputs, strict=True)),
         )
         return [
-            self._combine(number, x, operands, functools.partial(_hits, local, own, run))
+            self._combine(number, x, operands, functools.partial(hits, local, own, run))
             if self._reduced(program.outputs[number])
             else x
             for number, x in enumerate(run(local, own))
@@ -199,7 +203,7 @@ class Plan:
         fill = None if output.fill is None else Constant.of(reduction.identity(dtype), dtype)
         return dataclasses.replace(output, dtype=dtype, reduction=reduction, initial=False, fill=fill)
 
-    def _combine(self, number: int, x: Array, operands: Operands, hits: Callable[[], Array]) -> Array:
+    def _combine(self, number: int, x: Array, operands: Operands, written: Callable[[], Array]) -> Array:
         output, initial, axis = self._program.outputs[number], operands.initials[number], self._scattered(number)
         names, reduction = self._reduced(output), (SUM if output.reduction is SET else output.reduction).on(x.dtype)
         if axis is None:
@@ -210,19 +214,10 @@ class Plan:
             live = indexing.live(self._program, operands.ids, self._program.guards)
             x = jnp.where(live.over(grid_axes(output.dims), output.dims.count(None)), x, output.skipped)
         if output.reduction is SET:
-            x = jnp.where(_all_reduce(hits(), MAX, names), x, initial.astype(x.dtype))
+            x = jnp.where(_all_reduce(written(), MAX, names), x, initial.astype(x.dtype))
         elif initial is not None:
             x = reduction.combine(initial.astype(x.dtype), x)
         return x.astype(output.dtype)
-
-
-def _hits(program: Program, operands: Operands, run: Run) -> Array:
-    """Which items of a program's one output it writes to."""
-    output = dataclasses.replace(program.outputs[0], dtype=BOOL)
-    return run(
-        program.replace(body=jaxprs.trace(lambda: np.True_, []), inputs=(), outputs=(output,)),
-        operands._replace(inputs=()),
-    )[0]
 
 
 def _all_reduce(x: Array, reduction: Reduction, names: Names) -> Array:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -37,11 +38,10 @@ class Runs:
             keys = keys * jnp.asarray(size).astype(dtype) + digit.astype(dtype)
         keys = jnp.where(good, keys, dtype.type(-1)).reshape(-1)
         keys, self._order = lax.sort_key_val(keys, lax.iota(index_type(keys.size), keys.size))
-        differs, edge = keys[1:] != keys[:-1], jnp.ones(min(keys.size, 1), bool)
         spare = range(1, 1 + len(program.grid) - len(self._axes))
-        self._starts, self._ends = (
-            lax.expand_dims(jnp.concatenate(x), spare) for x in ([edge, differs], [differs, edge])
-        )
+        self._ranks = lax.expand_dims(lax.iota(self._order.dtype, keys.size), spare)
+        self._starts = lax.expand_dims(keys != jnp.roll(keys, 1), spare) | (self._ranks == 0)
+        self._ends = jnp.roll(self._starts, -1, 0)
 
     def _sorted(self, values: Array) -> Array:
         moved = jnp.moveaxis(jnp.where(self._live, values, self._identity), self._axes, range(len(self._axes)))
@@ -56,7 +56,16 @@ class Runs:
             # The operand is replaced, and not the result, so that a NaN reaches no other run's derivatives.
             return earlier[0] | later[0], self._combine(jnp.where(later[0], self._identity, earlier[1]), later[1])
 
-        return lax.associative_scan(join, (restarts, values), reverse)[1]
+        if not jax.export.is_symbolic_dim(values.shape[0]):
+            return lax.associative_scan(join, (restarts, values), reverse)[1]
+
+        # `associative_scan` must know the length. Doubling the reach 31 times serves any.
+        def double(level: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+            ranks = self._ranks.reshape(-1)
+            sources = ranks + (jnp.ones_like(ranks) << level.astype(ranks.dtype)) * (1 if reverse else -1)
+            return join((state[0].at[sources].get(mode="clip"), state[1].at[sources].get(mode="clip")), state)
+
+        return lax.fori_loop(0, 31, double, (restarts, values))[1]
 
     def collapse(self, values: Array) -> Array:
         """Each run's total at its last element and the identity at the others, so that no order of atomics shows."""

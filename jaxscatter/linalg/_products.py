@@ -25,7 +25,8 @@ def _product(name: str, a: Any, b: Any, b_name: str, b_rank: int, keywords: Opti
             )
     if a.shape[-1] != b.shape[-b_rank]:
         raise ValueError(
-            f"a has shape {a.shape} and {b_name} has shape {b.shape}; make a's last axis as long as {b_name}'s axis {-b_rank}"
+            f"a has shape {a.shape} and {b_name} has shape {b.shape}; "
+            f"make a's last axis as long as {b_name}'s axis {-b_rank}"
         )
     batch = _checks.common_shape(**{"a's leading axes": a.shape[:-2], f"{b_name}'s leading axes": b.shape[:-b_rank]})
     shape = (*batch, a.shape[-2], *b.shape[-b_rank:])

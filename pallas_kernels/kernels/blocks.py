@@ -59,7 +59,7 @@ def divide(number: Scalar, by: int) -> tuple[Scalar, Scalar]:
 
 
 def clamp(number: Scalar, count: int) -> tuple[Scalar, Any]:
-    """A number brought into `range(count)`, so that a spare thread reads what another does, and whether it was in it."""
+    """A number brought into `range(count)`, so that a spare thread can still read, and whether it was in it."""
     dtype = np.dtype(number.dtype)
     unsigned = np.dtype(f"u{dtype.itemsize}")
     inside = thread.apply("lt", thread.convert(number, unsigned), unsigned.type(count))

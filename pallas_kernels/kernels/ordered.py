@@ -28,7 +28,8 @@ _THREADS_ENOUGH = 1 << 18
 def reduce_sorted(job: Rows, output: jax.Array, keys: jax.Array, padding: int, order: jax.Array | None) -> jax.Array:
     """`order` lists the elements so that equal `keys`, which are in that order, are neighbours. None is as they are."""
     scalars, dtype = len(job.destination.offsets), job.destination.reduction.identity[0].dtype
-    firsts, pitch = [], 1
+    firsts: list[jax.Array] = []
+    pitch = 1
     while True:
         items = -(-job.elements // pitch)
         long = pitch == 1 and job.columns >= NARROW and items * job.columns >= _LONG_STRIP * _THREADS_ENOUGH

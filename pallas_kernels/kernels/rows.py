@@ -16,7 +16,8 @@ from pallas_kernels.launch import Target, launch
 from pallas_kernels.thread import WARP, Buffer, Scalar
 
 BLOCK = 256
-# How many columns a thread loads before it uses any, and how many terms of theirs. More would cost registers, and so resident threads.
+# How many columns a thread loads before it uses any, and how many terms of theirs.
+# More would cost registers, and so resident threads.
 _IN_FLIGHT = 4
 _TERMS_IN_FLIGHT = 12
 # A sum along the row of up to this many terms is unrolled.

@@ -1,0 +1,123 @@
+"""The CPU kernels on buffers that touch unmapped memory, with hostile ids. A stray access kills the process."""
+
+import ctypes
+import math
+import mmap
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxscatter as js
+from jaxscatter._cpu import jit
+from tests import oracle
+from tests.helpers import assert_close, values
+
+_Entry = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)
+
+
+def _guarded(like, at_end):
+    """An array whose first or last byte is next to a page that cannot be touched."""
+    size, page = math.prod(like.shape) * like.dtype.itemsize, mmap.PAGESIZE
+    inner = -(-size // page) * page
+    memory = np.frombuffer(mmap.mmap(-1, inner + 2 * page), np.uint8)
+    for offset in (0, page + inner):
+        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.ctypes.data + offset), ctypes.c_size_t(page), 0) == 0
+    start = page + (inner - size) * at_end
+    return memory[start : start + size].view(like.dtype).reshape(like.shape)
+
+
+def _call_on_guarded_buffers(kernel, aliases, shortened=0):
+    symbol = jit._symbol(jit._register(kernel))
+    entry = _Entry(jit._engine().get_function_address(symbol))
+    sizes = np.array([*kernel.sizes, 0], np.int64)
+
+    def run(*arguments):
+        for at_end in (False, True):
+            arguments = [np.asarray(x)[shortened:] if shortened else np.asarray(x) for x in arguments]
+            buffers = [_guarded(x, at_end) for x in (*arguments, *kernel.results)]
+            for number, argument in enumerate(arguments):
+                buffers[len(arguments) + aliases[number] if number in aliases else number][...] = argument
+            addresses = np.array([x.ctypes.data for x in buffers], np.uint64)
+            for phase, tasks in enumerate(kernel.tasks):
+                for task in range(tasks):
+                    entry(addresses.ctypes.data, sizes.ctypes.data, phase, task)
+        return [x.copy() for x in buffers[len(arguments) :]]
+
+    return jax.pure_callback(run, kernel.results, *kernel.arguments)
+
+
+@pytest.fixture
+def guarded(native, monkeypatch):
+    monkeypatch.setattr(jit, "call", _call_on_guarded_buffers)
+    jax.clear_caches()
+    yield
+    jax.clear_caches()
+
+
+def _hostile(random, shape, bound):
+    edges = np.array([-(2**31), -bound, -1, 0, bound - 1, bound, bound + 1, 2**30, 2**31 - 1], np.int32)
+    return np.where(random.random(shape) < 0.5, random.choice(edges, shape), random.integers(0, bound, shape, np.int32))
+
+
+@pytest.mark.parametrize(
+    ("elements", "segments", "width", "dtype"), [(3001, 7, 1, "f4"), (333, 70, 3, "f2"), (5003, 8000, 39, "f4")]
+)
+def test_rows(guarded, random, elements, segments, width, dtype):
+    ids, x = _hostile(random, elements, segments), values(random, (elements, width), dtype)
+
+    @jax.jit
+    def work(x, ids):
+        total = js.segment_sum(x, ids, segments)
+        return (
+            total,
+            js.gather(js.view(total)[::-1, ::-2], ids),
+            js.scatter(total, ids, x, "set"),
+            js.edge_dot(total, total, ids, ids),
+        )
+
+    total, picked, *_ = work(x, ids)
+    assert_close(
+        (total, picked), (oracle.segment_sum(x, ids, segments), oracle.gather(np.asarray(total)[::-1, ::-2], ids))
+    )
+    assert_close(
+        work(x, np.sort(ids.view("u4")).view("i4"))[0],
+        oracle.segment_sum(x, np.sort(ids.view("u4")).view("i4"), segments),
+    )
+
+
+def test_a_forged_grouping(guarded, random):
+    ids, x = _hostile(random, 3000, 50), values(random, (3000, 17))
+    structure = jax.tree.structure(js.Segments(ids, 50))
+    forged = structure.unflatten([ids, _hostile(random, 3000, 3000), _hostile(random, 51, 3000)])
+    assert np.isfinite(js.propagate(x, ids, forged, weights=x[:, 0])).all()
+
+
+@pytest.mark.parametrize("elements", [5, 19])
+def test_bodies_and_products(guarded, random, elements):
+    table, ids, a = values(random, (300, 3)), _hostile(random, (elements, 2), 300), values(random, (elements, 3, 3))
+
+    def body(rows, a, k, table):
+        return rows @ a + table[k] + a[k[0], k[1]], a.T
+
+    results = js.map(body, (js.into(ids, 300), js.each))(js.rows(table, ids, fill_value=1), a, ids, js.whole(table))
+    assert np.isfinite(results[0]).all()
+    assert_close((results[1], js.linalg.mm(a, a)), (a.swapaxes(1, 2), a.astype(float) @ a))
+
+
+def _overrun():
+    jit.call = lambda kernel, aliases: _call_on_guarded_buffers(kernel, aliases, shortened=1)
+    js.segment_sum(jnp.ones(100), jnp.zeros(100, int), 1).block_until_ready()
+
+
+def test_the_guard_catches_a_buffer_that_is_one_item_short(native):
+    code = "from tests.test_guard_pages import _overrun; _overrun()"
+    assert subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).parents[1], timeout=120).returncode in (
+        -signal.SIGSEGV,
+        -signal.SIGBUS,
+    )

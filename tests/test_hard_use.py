@@ -1,0 +1,205 @@
+"""Threads, JAX's strict and debugging modes, donation, memory, and fresh processes."""
+
+import concurrent.futures
+import gc
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxscatter as js
+from tests import oracle
+from tests.helpers import assert_close, padded_ids, values
+
+ROOT = Path(__file__).parents[1]
+
+
+def _python(*args, **environment):
+    done = subprocess.run(
+        [sys.executable, *args], cwd=ROOT, env=os.environ | environment, capture_output=True, text=True, timeout=300
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def test_calls_from_many_threads(random):
+    ids = padded_ids(random, 30_000, 9000)
+    data = [values(random, (ids.size, width)) for width in (2, 5, 33, 50)]
+
+    def work(number):
+        return [js.segment_sum(data[number % 4], ids, 9000).block_until_ready() for _ in range(10)]
+
+    with concurrent.futures.ThreadPoolExecutor(12) as pool:
+        results = list(pool.map(work, range(12)))
+    expected = [oracle.segment_sum(x, ids, 9000) for x in data]
+    assert_close(results, [[expected[number % 4]] * 10 for number in range(12)])
+
+
+def _everything(x, ids):
+    def body(row, others):
+        grown = js.while_loop(lambda y: y < 4, lambda y: 2 * y, row[0] ** 2 + 1)
+        return jnp.where(others[1], grown * others[0], 0)
+
+    names = ["sum", "max", "mean", "std", "softmax", "log_softmax", "logsumexp", "normalize", "argmax"]
+    return [
+        *(getattr(js, f"segment_{name}")(x, ids, 3, fill_value=0) for name in names),
+        js.segment_prod(x, ids, 3, bucket_size=4),
+        js.segment_sum(js.view(x)[:, ::-1], js.Segments.from_counts(jnp.array([2, 3]), len(x)), order_independent=True),
+        js.scatter(x, ids, x, "set"),
+        js.propagate(x, ids, ids, 3, x[:, 0], "mean"),
+        js.linalg.mv(x, x),
+        js.map(body, js.into(ids, 3))(x, js.rows(x[:, 0], ids, mask=True)),
+    ]
+
+
+def _with_gradient(x, ids):
+    return jax.value_and_grad(lambda x: sum((y.astype(jnp.float32) ** 2).sum() for y in _everything(x, ids)))(x)
+
+
+def test_strict_promotion(random):
+    x, ids = values(random, (9, 2), "bfloat16"), padded_ids(random, 9, 3).astype(np.int8)
+    with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
+        strict = jax.jit(_with_gradient)(x, ids)
+    with js.options(implementation="xla"):
+        assert_close(strict, jax.jit(_with_gradient)(x, ids), 0.02)
+
+
+@pytest.mark.parametrize(
+    "mode",
+    [jax.disable_jit, lambda: jax.debug_nans(True), jax.checking_leaks],
+    ids=["disable_jit", "debug_nans", "leaks"],
+)
+def test_debugging_modes(implementation, mode):
+    def loss(x):
+        grown = js.map(lambda y: js.while_loop(lambda z: z < 4, lambda z: 2 * z, y * x[0]))(x)
+        return js.segment_logsumexp(grown, np.array([0, 0, 2]), 3)[2]
+
+    with mode():
+        assert_close(jax.value_and_grad(loss)(jnp.array([1.0, 2, 3])), (np.array(6), np.array([6, 0, 2])))
+
+
+def test_debug_nans_finds_a_nan():
+    with jax.debug_nans(True), pytest.raises(FloatingPointError):
+        js.segment_sum(jnp.array([np.inf, -np.inf]), np.zeros(2, int), 1)
+
+
+@pytest.mark.parametrize(("op", "count"), [("sum", 10), ("max", 30_000), ("set", 10)])
+def test_a_donated_operand_is_updated_in_place(op, count):
+    table, ids = jnp.zeros((20_000, 32)), jnp.arange(count) % 20_000
+    update = (
+        jax.jit(lambda table: js.scatter(table, ids, jnp.ones((count, 32)), op), donate_argnums=0)
+        .lower(table)
+        .compile()
+    )
+    address = table.unsafe_buffer_pointer()
+    assert update(table).unsafe_buffer_pointer() == address
+    assert not [line for line in update.as_text().splitlines() if " copy(" in line and "20000,32" in line]
+
+
+def _resident_megabytes():
+    jax.clear_caches()
+    gc.collect()
+    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 1e6
+
+
+def _grows(shapes, calls):
+    def work(first):
+        for count in range(first, first + shapes):
+            js.segment_sum(np.ones((count, 3), "f4"), np.zeros(count, "i4"), count)
+        total, x, ids = jax.jit(lambda x, i: js.segment_sum(x, i, 9)), jnp.ones(40_000), jnp.zeros(40_000, int)
+        for _ in range(calls):
+            total(x, ids).block_until_ready()
+        return _resident_megabytes()
+
+    before = work(100)
+    assert work(100 + shapes) - before < 10
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.parametrize(("shapes", "calls"), [(60, 5000), pytest.param(2000, 200_000, marks=pytest.mark.slow)])
+def test_memory_does_not_grow(native, shapes, calls):
+    _python("-c", f"from tests.test_hard_use import _grows; _grows({shapes}, {calls})")
+
+
+@pytest.mark.parametrize("segments", [2**45, 2**62, 2**70])
+def test_a_size_that_cannot_be_allocated_is_an_error(segments):
+    with pytest.raises((MemoryError, jax.errors.JaxRuntimeError), match=r"(?i)memory"):
+        js.segment_sum(jnp.ones((2, 8)), np.zeros(2, int), segments).block_until_ready()
+
+
+def test_importing_starts_no_back_end():
+    code = (
+        "import jaxscatter, sys; from jax._src import xla_bridge; "
+        "print(xla_bridge.backends_are_initialized(), 'llvmlite.binding' in sys.modules)"
+    )
+    assert _python("-c", code).split() == ["False", "False"]
+
+
+@pytest.mark.compat
+def test_the_self_check_passes_on_one_core():
+    pin = "os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])" if sys.platform == "linux" else "pass"
+    report = _python("-c", f"import os, runpy; {pin}; runpy.run_module('jaxscatter', run_name='__main__')")
+    assert report.count("\nok ") == 6 and "xla (" not in report and f"jax {jax.__version__}" in report
+
+
+_CACHED = """
+import dataclasses, sys, jax, numpy as np, jaxscatter as js
+from jaxscatter._cpu import machine
+if sys.argv[1:]:
+    other = dataclasses.replace(machine.host(), cpu="generic", features="")
+    machine.host = lambda: other
+hits = []
+jax.monitoring.register_event_listener(lambda event, **_: hits.append(event.endswith("cache_hits")))
+total = jax.jit(lambda x, ids: js.segment_sum(x, ids, 2))(np.ones((50_000, 5), "f4"), np.arange(50_000, dtype="i4") % 2)
+print(np.asarray(total).sum(), any(hits))
+"""
+
+
+def test_the_persistent_cache_serves_a_fresh_process_but_not_another_processor(native, tmp_path):
+    settings = {"JAX_COMPILATION_CACHE_DIR": str(tmp_path), "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
+    runs = [_python("-c", _CACHED, *args, **settings).split() for args in ([], [], ["other"])]
+    assert runs == [["250000.0", "False"], ["250000.0", "True"], ["250000.0", "False"]]
+
+
+def test_a_kernel_that_this_process_lacks_is_an_error(native):
+    js.segment_sum(jnp.ones(2), np.zeros(2, int), 1)
+    call = jax.ffi.ffi_call("jaxscatter_parallel", jax.ShapeDtypeStruct((1,), "f4"))
+    with pytest.raises(jax.errors.JaxRuntimeError, match="compiled in another process"):
+        call(key=np.int64(1), sizes=np.zeros(1, np.int64), tasks=np.ones(1, np.int64)).block_until_ready()
+
+
+@pytest.mark.compat
+def test_an_exported_module_runs_without_jaxscatter_at_any_size(random, tmp_path):
+    def model(x, ids, table):
+        forces = jax.grad(lambda table: js.map(lambda x, row: jnp.sin(x @ row), js.total)(x, js.rows(table, ids)))(
+            table
+        )
+        with js.options(deterministic=True):
+            spread = js.propagate(
+                table, ids, ids[::-1], table.shape[0], js.segment_softmax(x[:, 0], ids, table.shape[0]), "mean"
+            )
+        return (
+            forces
+            + spread
+            + js.scatter(table, ids, x, "set")
+            + js.segment_sum(x, ids, table.shape[0], order_independent=True)
+        )
+
+    e, n = jax.export.symbolic_shape("e, n")
+    shapes = jax.ShapeDtypeStruct((e, 3), "f4"), jax.ShapeDtypeStruct((e,), "i4"), jax.ShapeDtypeStruct((n, 3), "f4")
+    exported = jax.export.export(jax.jit(model), platforms=["cpu", "cuda", "tpu"])(*shapes)
+    assert "custom_call @jaxscatter" not in exported.mlir_module() and "mosaic" not in exported.mlir_module()
+    args = values(random, (40, 3)), padded_ids(random, 40, 7), values(random, (7, 3))
+    (tmp_path / "module").write_bytes(exported.serialize())
+    np.savez(tmp_path / "args", *args)
+    code = (
+        "import jax, numpy as np, os, sys; os.chdir(sys.argv[1]); sys.modules['jaxscatter'] = None; "
+        "np.save('result', jax.export.deserialize(open('module', 'rb').read()).call(*np.load('args.npz').values()))"
+    )
+    _python("-c", code, tmp_path)
+    assert_close(np.load(tmp_path / "result.npy"), jax.jit(model)(*args))
