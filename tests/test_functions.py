@@ -9,16 +9,20 @@ import jax
 import jax.extend.core
 import numpy as np
 import pytest
+from jax import lax
 from scipy import special
 
-from jaxscatter._scalarize.functions import COMPLEX, REAL
+import jaxscatter as js
+from jaxscatter._scalarize.functions import REAL
 
 
 def evaluate(name, *arrays):
-    """Applies the expansion of a primitive to each element."""
-    table = COMPLEX if np.iscomplexobj(arrays[0]) else REAL
+    """Applies a primitive to each element, in our kernel for the default device."""
+    if not hasattr(lax, name):
+        pytest.skip(f"this version of JAX has no lax.{name}")
     with jax.enable_x64(True):
-        return np.asarray(jax.jit(jax.vmap(table[name]))(*arrays))
+        kernels = "pallas" if jax.default_backend() == "gpu" else "native"
+        return np.asarray(js.map(getattr(lax, name), implementation=kernels)(*arrays))
 
 
 # A domain draws its samples from (rng, size, finfo), as one array for each argument.
@@ -116,6 +120,17 @@ def polygamma(order, x):
     return np.where(order == 0, digamma(x), higher)
 
 
+def sinpi(x):
+    whole = np.round(x)
+    result = np.sin(PI * (x - whole)) * (1 - 2 * np.mod(whole, 2))
+    return np.where(result == 0, np.copysign(0, x), result)
+
+
+def cospi(x):
+    return sinpi(0.5 - abs(np.fmod(x, 2))) + 0
+
+
+PI, LN2 = np.arccos(np.longdouble(-1)), np.log(np.longdouble(2))
 POWERS = [*map(whole_power_range, LOGARITHMIC), both(uniform(-9, 9), integers(-30, 30)), both(ALL, SMALL)]
 CASES = [
     Case("exp", np.exp, EXPONENTIAL, 1.5),
@@ -139,6 +154,15 @@ CASES = [
     Case("acos", np.arccos, UNIT, 2),
     Case("atan", np.arctan, GENERAL, 2),
     Case("atan2", np.arctan2, [both(domain, domain) for domain in GENERAL], 3),
+    Case("sinpi", sinpi, GENERAL, 3),
+    Case("cospi", cospi, GENERAL, 3),
+    Case("tanpi", lambda x: sinpi(x) / cospi(x), GENERAL, 5),
+    Case("asinpi", lambda x: np.arcsin(x) / PI, UNIT, 5),
+    Case("acospi", lambda x: np.arccos(x) / PI, UNIT, 5),
+    Case("atanpi", lambda x: np.arctan(x) / PI, GENERAL, 5),
+    Case("atan2pi", lambda y, x: np.arctan2(y, x) / PI, [both(domain, domain) for domain in GENERAL], 5),
+    Case("exp2m1", lambda x: np.where(abs(x) < 1, np.expm1(x * LN2), np.exp2(x) - 1), EXPONENTIAL, 5),
+    Case("log2p1", lambda x: np.log1p(x) / LN2, [*UNIT, POSITIVE, uniform(0, 9)], 4),
     Case("cbrt", np.cbrt, GENERAL, 1.5),
     Case("rem", np.fmod, [both(domain, domain) for domain in [*GENERAL, integers(-99, 99)]], 0),
     Case("erf", in_f64(special.erf), GENERAL, 2, 4),
@@ -279,6 +303,12 @@ COMPLEX_CASES = [
     Case("sinh", np.sinh, STRIPS, 8),
     Case("cosh", np.cosh, STRIPS, 8),
     Case("tanh", np.tanh, STRIPS, 10),
+    Case("exp2", np.exp2, MODERATE, 12),
+    Case("log2", np.log2, PLANE, 6),
+    *(
+        Case(f"a{name}", getattr(np, f"arc{name}"), MODERATE, 8)
+        for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh")
+    ),
     Case("logistic", lambda z: 1 / (1 + np.exp(-z)), [both(uniform(-80, 80), uniform(-2, 2))], 8),
 ]
 # NumPy takes these from the C library, which follows Annex G.

@@ -40,6 +40,13 @@ def expansion(eqn: JaxprEqn) -> Callable[..., Any] | None:
     return eqn.primitive.to_lojax if eqn.primitive.name == "call_hi_primitive" else None
 
 
+def iterative_function(name: str) -> Callable[..., Any]:
+    """JAX's own definition of an incomplete gamma or beta function. It takes the keyword `dtype`."""
+    from jax._src.lax import special
+
+    return getattr(special, f"{name}_impl")
+
+
 def register_dce(primitive: Any, rule: Callable[[Sequence[bool], JaxprEqn], Any]) -> None:
     # JAX 0.12 passes the live inputs between these two arguments.
     pe.dce_rules[primitive] = lambda used, *rest: rule(used, rest[-1])

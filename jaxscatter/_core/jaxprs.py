@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 from jax.extend import core
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 from jax.interpreters import partial_eval as pe
@@ -37,6 +38,9 @@ CALLS = {
     "eval_jaxpr": "call_jaxpr",
     "custom_jvp_call": "call_jaxpr",
     "custom_vjp_call": "call_jaxpr",
+    "custom_vmap_call": "call",
+    "linear_call": "callee",
+    "remat_opt": "fwd_jaxpr",
 }
 
 
@@ -90,7 +94,47 @@ def equations(jaxpr: Any) -> Iterator[JaxprEqn]:
 
 def inner_jaxprs(eqn: JaxprEqn) -> list[Any]:
     programs = [value for value in eqn.params.values() if isinstance(value, Program)]
-    return [*core.jaxprs_in_params(eqn.params), *(program.body for program in programs)]
+    hidden = [expand(eqn, function)] if (function := compat.expansion(eqn)) else []
+    solves = [eqn.params["jaxprs"].solve] if eqn.primitive.name == "custom_linear_solve" else []
+    return [*core.jaxprs_in_params(eqn.params), *(program.body for program in programs), *hidden, *solves]
+
+
+def definition(eqn: JaxprEqn) -> Callable[..., Sequence[jax.Array]] | None:
+    """A function of an equation's operands and parameters that computes it by plainer primitives."""
+    name = eqn.primitive.name
+    if name == "while" and eqn.params["cond_jaxpr"].out_avals[0].shape:
+        return _loop_with_many_tests
+    if name == "cond" and eqn.params.get("branches_platforms"):
+        return _portable_branch
+    if name == "custom_linear_solve":
+        return _linear_solve
+    return EXPANSIONS.get(name) or compat.expansion(eqn)
+
+
+def _loop_with_many_tests(*args: jax.Array, cond_jaxpr: Any, body_jaxpr: Any, **counts: int) -> list[jax.Array]:
+    """What vmap makes of a loop: it runs while any test holds, and the leading axes of the state have a test each."""
+    split, start = counts["cond_nconsts"], counts["cond_nconsts"] + counts["body_nconsts"]
+
+    def tested(state: Sequence[jax.Array]) -> tuple[jax.Array, list[jax.Array]]:
+        return run(cond_jaxpr, *args[:split], *state)[0], list(state)
+
+    def step(carry: tuple[jax.Array, list[jax.Array]]) -> tuple[jax.Array, list[jax.Array]]:
+        tests, state = carry
+        pairs = zip(run(body_jaxpr, *args[split:start], *state), state, strict=True)
+        return tested([jnp.where(jnp.expand_dims(tests, range(tests.ndim, y.ndim)), x, y) for x, y in pairs])
+
+    return jax.lax.while_loop(lambda carry: carry[0].any(), step, tested(args[start:]))[1]
+
+
+def _portable_branch(index: jax.Array, *args: jax.Array, branches: Any, branches_platforms: Any) -> list[jax.Array]:
+    """The branches of `platform_dependent` mean the same, and the default is the least likely to call a library."""
+    ranks = [2 if names is None else bool({"cpu", "cuda"} & set(names)) for names in branches_platforms]
+    return run(branches[ranks.index(max(ranks))], *args)
+
+
+def _linear_solve(*args: jax.Array, const_lengths: Any, jaxprs: Any) -> list[jax.Array]:
+    first = const_lengths.matvec + const_lengths.vecmat
+    return run(jaxprs.solve, *args[first : first + const_lengths.solve], *args[sum(const_lengths) :])
 
 
 def expand(eqn: JaxprEqn, function: Callable[..., Any]) -> ClosedJaxpr:

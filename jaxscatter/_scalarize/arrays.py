@@ -22,6 +22,8 @@ SMALL = 256
 # The documented limits of a body: the items of one array, and the scalar operations of all. They bound compile time.
 MAX_ITEMS = 2048
 MAX_OPERATIONS = 40_000
+# All that the scans of a body stack up or step through. Times the lanes, this must fit on the stack of a CPU thread.
+MAX_SCRATCH_BYTES = 64 * 1024
 # A run-time index into a table of up to this many items selects among registers, which beats a load per lane.
 _SELECTED = 16
 # An array this many operations away from memory is being computed with, not looked up in.
@@ -138,6 +140,8 @@ class Scratch:
         check_size(shape)
         self._builder, self._shape = builder, shape
         self._parts = [builder.scratch(math.prod(shape), part_type(widened(dtype))) for _ in range(part_count(dtype))]
+        if builder.scratch_bytes > MAX_SCRATCH_BYTES:
+            raise Unsupported(f"it takes the arrays of the body's scans past the limit of {MAX_SCRATCH_BYTES} bytes")
 
     def put(self, leading: Sequence[Index], values: np.ndarray) -> None:
         for rest in np.ndindex(values.shape):

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxscatter._core.dtypes import BOOL
+from jaxscatter._core.dtypes import BOOL, INT32
 from jaxscatter._core.reductions import MAX, MIN
 from jaxscatter._scalarize import arrays, scalars
 from jaxscatter._scalarize.ir import Builder, Node
@@ -48,6 +48,17 @@ def _fold(builder: Builder, name: str, dtype: np.dtype, items: Sequence[Scalar])
 def reduce(name: str, builder: Builder, aval: Any, x: np.ndarray, axes: Sequence[int], **_: Any) -> np.ndarray:
     rows = _grouped(x, _others(x, *axes), axes)
     return arrays.array((_fold(builder, name, aval.dtype, row) for row in rows), aval.shape)
+
+
+def reduce_by(
+    combine: Callable[..., Sequence[Scalar]], operands: Sequence[np.ndarray], axes: Sequence[int]
+) -> list[np.ndarray]:
+    """`lax.reduce`. The operands are the arrays, and then their initial values."""
+    xs, initial = operands[: len(operands) // 2], [x.item() for x in operands[len(operands) // 2 :]]
+    kept = _others(xs[0], *axes)
+    rows = np.stack([_grouped(x, kept, axes) for x in xs], -1)
+    totals = [functools.reduce(lambda total, items: list(combine(*total, *items)), row, initial) for row in rows]
+    return [arrays.array((total[i] for total in totals), [x.shape[axis] for axis in kept]) for i, x in enumerate(xs)]
 
 
 def running(name: str, builder: Builder, aval: Any, x: np.ndarray, axis: int, reverse: bool) -> np.ndarray:
@@ -90,7 +101,7 @@ def _sort_key(x: Node) -> Node:
     return scalars.total_order(x.ne(x).select(np.nan, x.eq(0).select(0, x))) if x.dtype.kind == "f" else x
 
 
-def sort(builder: Builder, xs: Sequence[np.ndarray], dimension: int, num_keys: int, **_: Any) -> list[np.ndarray]:
+def sort(builder: Builder, *xs: np.ndarray, dimension: int, num_keys: int, **_: Any) -> list[np.ndarray]:
     """An insertion network, which is stable."""
     result = np.stack(xs)
     lines = np.moveaxis(result, (dimension + 1, 0), (-2, -1))
@@ -102,10 +113,34 @@ def sort(builder: Builder, xs: Sequence[np.ndarray], dimension: int, num_keys: i
             for later, earlier in zip(*keys, strict=True):
                 swap = scalars.less(later, earlier) | (later.eq(earlier) & swap)
             pair = line[i - 1 : i + 1]
-            pair[...] = arrays.elementwise(functools.partial(scalars.select, swap), pair[::-1], pair)
+            pair[...] = _choose(swap, pair[::-1], pair)
             arrays.check_operations(builder.count)
     return [result[i, ...] for i in range(len(xs))]
 
+
+def top_k(builder: Builder, x: np.ndarray, k: int, axis: int = -1, **_: Any) -> list[np.ndarray]:
+    """Inserts each item among the best so far, in the total order of floats. Of equal items the first wins."""
+    lines = np.moveaxis(x, axis, -1)
+    result = np.empty((*lines.shape[:-1], k, 3), object)
+    for place in np.ndindex(lines.shape[:-1]):
+        best = result[place]
+        for number, value in enumerate(lines[place]):
+            new = arrays.array([value, builder.constant(number, INT32), scalars.total_order(value)], [3])
+            # From the worst upwards, each place keeps its item, or takes the new one or that of the place above.
+            wins = [scalars.greater(new[2], key) for key in best[:number, 2]] + [builder.constant(True, BOOL)]
+            for i in reversed(range(min(number + 1, k))):
+                taken = _choose(wins[i - 1], best[i - 1], new) if i else new
+                best[i] = _choose(wins[i], taken, best[i]) if i < number else taken
+            arrays.check_operations(builder.count)
+    return [np.moveaxis(result[..., i], -1, axis) for i in range(2)]
+
+
+def _choose(test: Node, if_true: np.ndarray, if_false: np.ndarray) -> np.ndarray:
+    return arrays.elementwise(functools.partial(scalars.select, test), if_true, if_false)
+
+
+# Primitives with several results: (builder, held operands, parameters) -> results.
+ORDERINGS: dict[str, Callable[..., list[np.ndarray]]] = {"sort": sort, "top_k": top_k}
 
 # Primitives with one result: (builder, the result's aval, held operands, parameters) -> result.
 FOLDS: dict[str, Callable[..., np.ndarray]] = {

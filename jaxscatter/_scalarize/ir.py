@@ -143,7 +143,7 @@ class Builder:
 
     def __init__(self) -> None:
         self.tables: list[np.ndarray] = []
-        self.count = 0
+        self.count = self.scratch_bytes = 0
         self._nodes: list[Node] = []
         self._constants: dict[Any, Node] = {}
         self._shared: collections.ChainMap[Any, Any] = collections.ChainMap()
@@ -230,6 +230,7 @@ class Builder:
 
     def scratch(self, length: int, dtype: np.dtype) -> Node:
         """A new array. Every item is `put` once, at an index that all lanes share, before any is fetched."""
+        self.scratch_bytes += length * dtype.itemsize
         return self._append(Node(self, "scratch", dtype, (), length))
 
     def put(self, array: Node, index: Node, value: Node) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from jax import lax
 
-from jaxscatter._core.dtypes import BOOL, INT32
+from jaxscatter._core.dtypes import BOOL, INT32, unsigned
 from jaxscatter._core.program import Shape, row_major
 from jaxscatter._scalarize import arrays, scalars
 from jaxscatter._scalarize.arrays import Index, Value, held
@@ -23,6 +23,9 @@ Source = Callable[[Sequence[Index]], Sequence[Index]]
 def _reshape(before: Shape, after: Shape, dimensions: Sequence[int] | None = None, **_: Any) -> Source:
     order = range(len(before)) if dimensions is None else dimensions
     sizes = [before[axis] for axis in order]
+
+    if math.prod(before) > np.iinfo(INT32).max:
+        raise Unsupported("it reshapes an array of 2**31 items or more")
 
     def source(index: Sequence[Index]) -> list[Index]:
         offset = sum(i * stride for i, stride in zip(index, row_major(after), strict=True))
@@ -98,6 +101,20 @@ HELD: dict[str, Callable[..., Sequence[np.ndarray]]] = {
     "split": lambda x, sizes, axis: np.split(x, np.cumsum(sizes)[:-1], axis),
     "pad": _pad,
 }
+
+
+def regroup_bits(x: np.ndarray, source: np.dtype, aval: Any) -> np.ndarray:
+    """A bitcast between widths. The narrow type has a last axis more, with the low bits first."""
+    arrays.check_size(aval.shape)
+    narrow, wide = sorted((unsigned(source), unsigned(aval.dtype)), key=lambda dtype: dtype.itemsize)
+    shifts = range(0, 8 * wide.itemsize, 8 * narrow.itemsize)
+    bits = (scalars.bitcast(item, source, unsigned(source)) for item in x.flat)
+    if x.ndim < aval.ndim:
+        pieces = [(item >> shift).convert(narrow) for item in bits for shift in shifts]
+    else:
+        groups = ([next(bits).convert(wide) << shift for shift in shifts] for _ in range(aval.size))
+        pieces = [functools.reduce(Node.__or__, group) for group in groups]
+    return arrays.array((scalars.bitcast(piece, piece.dtype, aval.dtype) for piece in pieces), aval.shape)
 
 
 def _clamped(start: Node, last: int) -> tuple[Node, Node]:

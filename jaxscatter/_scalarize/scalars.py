@@ -1,5 +1,6 @@
-"""The elementwise primitives of JAX on one scalar, with XLA's result in every corner case.
+"""The elementwise primitives of JAX on one scalar, with XLA's result in the corner cases.
 
+The one exception is the sign of a zero that comes from `x + 0`, or from the `max` or `min` of two zeros.
 An f16 or bf16 value is held as an f32, and rounded only where it is converted or stored.
 """
 
@@ -82,8 +83,6 @@ def convert(x: Scalar, dtype: np.dtype) -> Scalar:
 
 
 def bitcast(x: Node, source: np.dtype, dtype: np.dtype) -> Node:
-    if source.itemsize != dtype.itemsize:
-        raise Unsupported("it changes the width")
     return x.convert(source).bitcast(dtype).convert(widened(dtype))
 
 

@@ -13,12 +13,15 @@ from jax.extend.core import JaxprEqn
 
 from jaxscatter._core import compat, jaxprs
 from jaxscatter._core.dtypes import HALVES, INT32, SUPPORTED, widened
-from jaxscatter._scalarize import arrays, folds, functions, moves, scalars
+from jaxscatter._scalarize import arrays, definitions, folds, functions, moves, scalars
 from jaxscatter._scalarize.arrays import Table, Value, held
 from jaxscatter._scalarize.ir import Builder, Node
 from jaxscatter._scalarize.scalars import Scalar, Unsupported
 
-_IDENTITIES = ("copy", "copy_p", "stop_gradient", "optimization_barrier", "name", "pvary", "device_put", "reshard")
+_IDENTITIES = (
+    *("copy", "stop_gradient", "optimization_barrier", "name", "stage"),
+    *("pvary", "device_put", "reshard", "sharding_constraint", "layout_constraint"),
+)
 # A loop whose turns add up to no more items than this is unrolled, which makes its indices static.
 _UNROLLED = 400
 
@@ -30,8 +33,11 @@ def translate(builder: Builder, body: Any, args: Sequence[Value]) -> list[Value]
 
 def call(builder: Builder, function: Callable[..., Any], dtypes: Sequence[np.dtype], *args: Scalar) -> Scalar:
     """Builds a scalar JAX function of scalars with these types."""
-    body = jaxprs.trace_scalars(function, *dtypes)
-    return held(translate(builder, body, [arrays.array([x]) for x in args])[0]).item()
+    return _on_scalars(builder, jaxprs.trace_scalars(function, *dtypes), args)[0]
+
+
+def _on_scalars(builder: Builder, body: Any, args: Sequence[Scalar]) -> list[Scalar]:
+    return [held(y).item() for y in translate(builder, body, [arrays.array([x]) for x in args])]
 
 
 def _check_type(aval: Any) -> None:
@@ -64,7 +70,7 @@ def _is_library_call(eqn: JaxprEqn) -> bool:
     """Whether the equations inside this one lack a line of the user's, or carry that of an earlier, cached call."""
     if eqn.primitive.name == "jit":
         return compat.defined_in_library(eqn.params["jaxpr"])
-    return eqn.primitive.name not in (*_CONTROL, *jaxprs.CALLS, "jaxscatter_forward")
+    return eqn.primitive.name not in (*_CONTROL, *jaxprs.CALLS, "custom_linear_solve", "jaxscatter_forward")
 
 
 def _dispatch(builder: Builder, eqn: JaxprEqn, args: list[Value]) -> Sequence[Value]:
@@ -73,14 +79,16 @@ def _dispatch(builder: Builder, eqn: JaxprEqn, args: list[Value]) -> Sequence[Va
         return args
     if name in jaxprs.CALLS:
         return translate(builder, params[jaxprs.CALLS[name]], args)
+    if definition := jaxprs.definition(eqn) or definitions.DEFINITIONS.get(name):
+        return translate(builder, jaxprs.expand(eqn, definition), args)
     if name in _CONTROL:
         return _CONTROL[name](builder, eqn, args)
-    if expansion := jaxprs.EXPANSIONS.get(name) or compat.expansion(eqn):
-        return translate(builder, jaxprs.expand(eqn, expansion), args)
     if name in moves.HELD:
+        for var in eqn.outvars:
+            arrays.check_size(var.aval.shape)
         return moves.HELD[name](*map(held, args), **params)
-    if name == "sort":
-        return folds.sort(builder, [held(x) for x in args], **params)
+    if name in folds.ORDERINGS:
+        return folds.ORDERINGS[name](builder, *map(held, args), **params)
     if len(eqn.outvars) == 1 and (result := _single(builder, eqn, args)) is not None:
         return [result]
     raise Unsupported("the kernels do not have this operation")
@@ -89,8 +97,10 @@ def _dispatch(builder: Builder, eqn: JaxprEqn, args: list[Value]) -> Sequence[Va
 def _single(builder: Builder, eqn: JaxprEqn, args: list[Value]) -> Value | None:
     """The result of a primitive that has one, or None if there is no rule for it."""
     name, params, aval = eqn.primitive.name, eqn.params, eqn.outvars[0].aval
+    if name == "bitcast_convert_type" and aval.shape != args[0].shape:
+        return moves.regroup_bits(held(args[0]), eqn.invars[0].aval.dtype, aval)
     if function := _scalar_rule(builder, eqn):
-        if any(map(arrays.is_large, args)):
+        if any(map(arrays.is_large, args)) or aval.size > arrays.MAX_ITEMS:
             return arrays.derived(
                 builder, aval.shape, lambda index: function(*(_broadcast_item(builder, x, index) for x in args)), *args
             )
@@ -112,8 +122,8 @@ def _single(builder: Builder, eqn: JaxprEqn, args: list[Value]) -> Value | None:
         )
     if name in ("empty", "empty2"):
         return arrays.settle(Table(aval.shape, lambda index: scalars.constant(builder, 0, aval.dtype)))
-    if name == "platform_index":  # The default branch, which is last, suits every target.
-        return arrays.constant(builder, len(params["platforms"]) - 1, aval)
+    if name == "platform_index":  # The branch that takes it does not read it.
+        return arrays.constant(builder, 0, aval)
     return None
 
 
@@ -127,7 +137,7 @@ def _update_rule(builder: Builder, eqn: JaxprEqn) -> Callable[[Scalar, Scalar], 
     body = eqn.params["update_jaxpr"]
     if eqn.params["update_consts"]:
         raise Unsupported("its update function closes over an array")
-    return lambda *pair: held(translate(builder, body, [arrays.array([x]) for x in pair])[0]).item()
+    return lambda *pair: _on_scalars(builder, body, pair)[0]
 
 
 def _scalar_rule(builder: Builder, eqn: JaxprEqn) -> Callable[..., Scalar] | None:
@@ -152,11 +162,13 @@ def _scalar_rule(builder: Builder, eqn: JaxprEqn) -> Callable[..., Scalar] | Non
         return lambda x: scalars.power(x, exponent, one)
     if name == "nextafter" and dtype in HALVES:
         raise Unsupported("half precision is computed in f32")
+    if name == "fma" and dtype.itemsize == 8:
+        raise Unsupported("in f64 the kernels cannot promise a single rounding; use `a * b + c`")
     direct = [scalars.ANY_TYPE, *[scalars.REAL_TYPES] * (source.kind != "c")]
     for rules in [*direct, *[scalars.INTEGER_TYPES] * (source.kind in "iu")]:
         if name in rules:
             return functools.partial(rules[name], **params) if name == "round" else rules[name]
-    function = (functions.COMPLEX if source.kind == "c" else functions.REAL).get(name)
+    function = (functions.COMPLEX if source.kind == "c" else functions.REAL | definitions.OF_SCALARS).get(name)
     return functools.partial(call, builder, function, dtypes) if function else None
 
 
@@ -252,10 +264,12 @@ def _row(x: Value, number: arrays.Index) -> Value:
     return held(x)[number, ...]
 
 
-def _linear_solve(builder: Builder, eqn: JaxprEqn, args: list[Value]) -> Sequence[Value]:
-    lengths = eqn.params["const_lengths"]
-    first = lengths.matvec + lengths.vecmat
-    return translate(builder, eqn.params["jaxprs"].solve, [*args[first : first + lengths.solve], *args[sum(lengths) :]])
+def _reduce(builder: Builder, eqn: JaxprEqn, args: list[Value]) -> Sequence[Value]:
+    def combine(*items: Scalar) -> list[Scalar]:
+        return _on_scalars(builder, eqn.params["jaxpr"], items)
+
+    return folds.reduce_by(combine, [held(x) for x in args], eqn.params["dimensions"])
 
 
-_CONTROL = {"cond": _cond, "while": _while, "scan": _scan, "custom_linear_solve": _linear_solve}
+# Primitives that hold code of the user's.
+_CONTROL = {"cond": _cond, "while": _while, "scan": _scan, "reduce": _reduce}

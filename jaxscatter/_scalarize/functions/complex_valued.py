@@ -201,3 +201,50 @@ def logistic(z: Array) -> Array:
     left = x < 0
     real, imaginary = _parts(exp(lax.complex(-abs(x), select(left, y, -y))))
     return div(lax.complex(select(left, real, 1.0), select(left, imaginary, 0.0)), lax.complex(real + 1, imaginary))
+
+
+def exp2(z: Array) -> Array:
+    x, y = _parts(z)
+    size, angle = lax.exp2(x), y * math.log(2)
+    return lax.complex(size * lax.cos(angle), select(y == 0, y, size * lax.sin(angle)))
+
+
+def log2(z: Array) -> Array:
+    return lax.complex(*(part * (1 / math.log(2)) for part in _parts(log(z))))
+
+
+# The inverse functions follow Kahan, "Branch cuts for complex elementary functions" (1987).
+
+
+def _root(x: Array, y: Array) -> tuple[Array, Array]:
+    return _parts(sqrt(lax.complex(x, y)))
+
+
+def asin(z: Array) -> Array:
+    x, y = _parts(z)
+    (a, b), (c, d) = _root(1 - x, -y), _root(1 + x, y)
+    return lax.complex(lax.atan2(x, a * c - b * d), lax.asinh(a * d - b * c))
+
+
+def acos(z: Array) -> Array:
+    x, y = _parts(z)
+    (a, b), (c, d) = _root(1 - x, -y), _root(1 + x, y)
+    return lax.complex(2 * lax.atan2(a, c), lax.asinh(b * c - a * d))
+
+
+def acosh(z: Array) -> Array:
+    x, y = _parts(z)
+    (a, b), (c, d) = _root(x - 1, y), _root(x + 1, y)
+    return lax.complex(lax.asinh(a * c + b * d), 2 * lax.atan2(b, c))
+
+
+def asinh(z: Array) -> Array:
+    return _over_i(asin(_times_i(z)))
+
+
+def atanh(z: Array) -> Array:
+    return lax.complex(*(part * 0.5 for part in _parts(log1p(z) - log1p(-z))))
+
+
+def atan(z: Array) -> Array:
+    return _over_i(atanh(_times_i(z)))

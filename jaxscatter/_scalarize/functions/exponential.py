@@ -87,6 +87,10 @@ def expm1(x: Array) -> Array:
     return select(abs(x) < format_of(x).eps / 4, x, result)
 
 
+def exp2m1(x: Array) -> Array:
+    return select(abs(x) < 1, expm1(x * _LN2), exp2(x) - 1)
+
+
 def logistic(x: Array) -> Array:
     k, r = _reduce(at_least(-abs(x), -_exp_limit(x)))
     decay = scale(_expm1_reduced(r) + 1, k)
@@ -153,6 +157,10 @@ def log1p(x: Array) -> Array:
     factor = power_of_two(-k)
     f = select(x < 4, x * factor + (factor - 1), m - 1)
     return select(abs(x) < format_of(x).eps / 4, x, _with_log_limits(rounded, _log_reduced(f, k)))
+
+
+def log2p1(x: Array) -> Array:
+    return select((x > -0.5) & (x < 1), log1p(x) * (1 / _LN2), log2(x + 1))
 
 
 def asinh(x: Array) -> Array:

@@ -140,6 +140,28 @@ def cot_pi(x: Array) -> Array:
     return -_tan_in_quadrant(quadrant + 1, r)
 
 
+def _reduce_whole_turns(a: Array) -> tuple[Array, Array]:
+    """`_reduce` for the angle πa."""
+    fraction = a - nearest(a * 0.5) * 2
+    k = nearest(fraction * 2)
+    return low_bits(k), (fraction - k * 0.5) * math.pi
+
+
+def sinpi(x: Array) -> Array:
+    result = _sin_in_quadrant(*_reduce_whole_turns(abs(x)))
+    return times_sign(select(result == 0, 0.0, result), x)
+
+
+def cospi(x: Array) -> Array:
+    quadrant, r = _reduce_whole_turns(abs(x))
+    result = _sin_in_quadrant(quadrant + 1, r)
+    return select(result == 0, 0.0, result)
+
+
+def tanpi(x: Array) -> Array:
+    return sinpi(x) / cospi(x)
+
+
 def _plus_octants(octants: Array, angle: Array) -> Array:
     """octants · π/4 + angle, for up to four octants."""
     high, low = split_constant(precise_pi() / 4, int(per_format(angle, 22, 51)))
@@ -190,3 +212,19 @@ def atan2(y: Array, x: Array) -> Array:
     octants, angle = _atan_of_slope(slope, steep)
     leftward = to_bits(x) < 0
     return times_sign(_plus_octants(select(leftward, 4 - octants, octants), times_sign(angle, x)), y)
+
+
+def asinpi(x: Array) -> Array:
+    return asin(x) / math.pi
+
+
+def acospi(x: Array) -> Array:
+    return acos(x) / math.pi
+
+
+def atanpi(x: Array) -> Array:
+    return atan(x) / math.pi
+
+
+def atan2pi(y: Array, x: Array) -> Array:
+    return atan2(y, x) / math.pi
