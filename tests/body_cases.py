@@ -287,7 +287,9 @@ skewed_product.defvjp(lambda x, y: (skewed_product(x, y), (x, y)), lambda xy, g:
 
 
 def with_closures(v):
-    def scaled(x, factor=lax.stop_gradient(v[1])):  # noqa: B008
+    factor = lax.stop_gradient(v[1])
+
+    def scaled(x):
         return x * factor
 
     forward, backward = jax.custom_jvp(lambda x: scaled(x)), jax.custom_vjp(lambda x: scaled(x))
@@ -320,7 +322,7 @@ TRANSFORMS = {
     **{name: jax.value_and_grad(function) for name, function in DIFFERENTIABLE.items()},
     "custom_vmap": lambda v: jax.custom_batching.sequential_vmap(jnp.sin)(v),
     "cg": lambda v: jax.scipy.sparse.linalg.cg(lambda x: (2 + v * v) * x, v)[0],
-    "closures": with_closures,
+    "closures": jax.value_and_grad(with_closures),
     "hessian": jax.hessian(lambda v: skewed_sin(v[0] * v[1]) * jnp.tanh(v[2:]).sum()),
     "map in a map": lambda v: js.map(lambda x, v: x * v, out=js.total)(v, js.whole(v)),
 }

@@ -128,12 +128,17 @@ def test_two_derivatives_around_the_map(implementation, random, name):
     assert_close(*(jax.jit(derivatives, static_argnums=0)(mapper, x) for mapper in (js.map, jax.vmap)), 1e-4)
 
 
-def test_the_gradient_of_a_value_that_a_custom_rule_closes_over(implementation, random):
-    def total(mapper, x):
-        return mapper(body_cases.with_closures)(x).sum()
+@pytest.mark.compat
+def test_custom_rules_that_close_over_traced_values(implementation, random):
+    def derivatives(mapper, x, scale, skew):
+        forward, backward = jax.custom_jvp(lambda x: x * scale), jax.custom_vjp(lambda x: x + scale)
+        forward.defjvp(lambda xs, ts: (forward(xs[0]), skew * xs[0] * ts[0]))
+        backward.defvjp(lambda x: (backward(x), x), lambda x, g: (g * x * x * skew,))
+        gradient = jax.grad(lambda x: mapper(lambda x: forward(x) * backward(x))(x).sum())
+        return gradient(x), jax.grad(lambda x: gradient(x).sum())(x)
 
-    x = values(random, (ELEMENTS, 4))
-    assert_close(*(jax.jit(jax.grad(functools.partial(total, mapper)))(x) for mapper in (js.map, jax.vmap)))
+    x = values(random, ELEMENTS)
+    assert_close(*(jax.jit(derivatives, static_argnums=0)(mapper, x, 2.0, 3.0) for mapper in (js.map, jax.vmap)))
 
 
 def count_down(x):
@@ -170,7 +175,7 @@ def test_fma_rounds_once(kernels):
 
 
 def long_scans(v):
-    return [body_cases.recurrence(v + shift, 2000)[1][7] for shift in range(9)]
+    return [lax.scan(lambda x, _: (x * x, x), v[0] + shift, length=2000)[1][7] for shift in range(9)]
 
 
 REFUSED = {

@@ -8,10 +8,16 @@ import numpy as np
 import pytest
 
 pytest.importorskip("tqdm")  # `./run gpu` collects this module too, and installs nothing.
+pytest.importorskip("matplotlib")
 
 import _graphs
+import _meshes
+import _molecules
+import elastic
 import gcn
+import pair_forces
 import quickstart
+from tests.helpers import assert_close
 
 
 def test_quickstart(capsys):
@@ -67,3 +73,61 @@ def test_a_bad_file_is_refused(tmp_path):
         _graphs.load(tmp_path / "absent.npz")
     with pytest.raises(ValueError, match=r"is not an \.npz file"):
         _graphs.load(__file__)
+
+
+def test_the_elastic_solid_settles_where_the_textbook_forces_balance(tmp_path):
+    mesh = _meshes.generate(cells=2)
+    u = np.asarray(elastic.run(mesh, tmp_path / "solid.png"), np.float64)
+    f = _meshes.Mesh(mesh.tet_vertices + u, mesh.tets).edges() @ (inverse := np.linalg.inv(mesh.edges()))
+    j, volumes = np.linalg.det(f)[:, None, None], mesh.volumes()[:, None, None]
+    stress = elastic.MU * f + ((elastic.LAMBDA + elastic.MU) * (j - 1) - elastic.MU) * j * np.linalg.inv(f).mT
+    slopes = np.concatenate([-inverse.sum(1, keepdims=True), inverse], 1)
+    forces = np.zeros_like(u)
+    np.add.at(forces, mesh.tets, -volumes * (slopes @ stress.mT + [0, elastic.WEIGHT / 4, 0]))
+    held = mesh.tet_vertices[:, 1] == 0
+    assert np.abs(forces[~held]).max() < 0.01 * elastic.WEIGHT * volumes.mean()
+    assert not u[held].any() and u[:, 1].min() < -0.05 and (tmp_path / "solid.png").stat().st_size
+
+
+def test_pair_forces_are_the_dense_formula(tmp_path):
+    atoms = _molecules.generate(side=5)
+    pairs = _molecules.find_pairs(atoms, pair_forces.CUTOFF)
+    positions, diameters, depths = (np.asarray(x, np.float64) for x in pair_forces.with_parameters(atoms))
+    offsets = (positions[:, None] - positions + atoms.box / 2) % atoms.box - atoms.box / 2
+    squares = (offsets**2).sum(-1) + 1e6 * np.eye(len(positions))
+    sixth = (np.add.outer(diameters, diameters) ** 2 / 4 / squares) ** 3 * (squares < pair_forces.CUTOFF**2)
+    expected = np.einsum(
+        "ij,ijk->ik", 24 * np.sqrt(np.outer(depths, depths)) * sixth * (2 * sixth - 1) / squares, offsets
+    )
+    neighbours = _molecules.neighbour_lists(pairs, len(positions))
+    assert (neighbours < 0).any()
+    assert_close(pair_forces.run(atoms, pairs, tmp_path / "forces.png"), expected, 1e-4)
+    assert_close(pair_forces.from_neighbours(pair_forces.with_parameters(atoms), neighbours, atoms.box), expected, 1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("example", "name"), [(elastic, "spot_mesh.npz"), (pair_forces, "villin_water.npz")])
+@pytest.mark.parametrize("real", [False, True])
+def test_a_simulation_as_a_script(tmp_path, real_data, example, name, real):
+    data = [f"--data={real_data(name)}"] if real else []
+    command = [sys.executable, example.__file__, f"--picture={tmp_path / 'picture.png'}", *data]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0 and (tmp_path / "picture.png").exists(), done.stderr
+
+
+@pytest.mark.parametrize(
+    ("module", "changes", "message"),
+    [
+        (_meshes, {"tet_vertices": np.ones((4, 2))}, "three finite coordinates"),
+        (_meshes, {"tets": np.ones((4, 3), int)}, "four integers for each tetrahedron"),
+        (_meshes, {"tets": np.array([[0, 1, 2, -1]])}, "spans -1 to 2"),
+        (_meshes, {"tets": np.array([[0, 1, 2, 2]])}, "tetrahedron 0 in .* has no volume"),
+        (_molecules, {"positions": np.full((8, 3), np.nan)}, "three finite coordinates"),
+        (_molecules, {"box": np.zeros(3)}, "three positive lengths"),
+        (_molecules, {"residue": np.arange(3)}, "an integer for each atom"),
+    ],
+)
+def test_a_bad_mesh_or_molecule_is_refused(tmp_path, module, changes, message):
+    np.savez(tmp_path / "input.npz", **module.generate(2)._asdict() | changes)
+    with pytest.raises(ValueError, match=message):
+        module.load(tmp_path / "input.npz")
