@@ -45,7 +45,7 @@ def generate(side: int = 14, seed: int = 0) -> Atoms:
 
 
 def find_pairs(atoms: Atoms, cutoff: float) -> np.ndarray:
-    """Each pair within the cutoff, once. It leaves out those that may be bonded: in a residue, or the next of a chain."""
+    """Each pair within the cutoff, once, but for those that may be bonded: in one residue, or two adjacent ones."""
     if atoms.box.min() <= 2 * cutoff:
         raise ValueError(f"the box is {atoms.box.min():g} Å wide, and must be over twice the cutoff of {cutoff:g} Å")
     box = atoms.box.astype(np.float64)

@@ -1,5 +1,7 @@
 """Bodies for `test_bodies.py`, in groups that take the same operands."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -19,7 +21,7 @@ KNOTS = np.linspace(-3, 3, 3000, dtype=np.float32)
 def named(module, names, call):
     """Cases that are functions of a module, but for those that this version of JAX lacks."""
     present = [name for name in names.split() if hasattr(module, name)]
-    return {f"{module.__name__}.{name}": lambda *args, f=getattr(module, name): call(f, *args) for name in present}
+    return {f"{module.__name__}.{name}": functools.partial(call, getattr(module, name)) for name in present}
 
 
 def on_first(f, x, *_):
@@ -144,6 +146,7 @@ ALGEBRA = {
         jnp.einsum("ii", a[:, :3]),
         jnp.einsum("ij,ij->i", a, a),
     ),
+    "mixed types": lambda a, v: lax.dot((a * 9).astype("int8"), (v * 9).astype("int8"), preferred_element_type="int32"),
     "ours": lambda a, v: (js.linalg.mm(a, a.T), js.linalg.mv(a, v), js.linalg.mv(jnp.stack([a, -a]), v)),
     "geometry": lambda a, v: (jnp.cross(a[0, :3], v[1:]), jnp.trace(a), jnp.trace(a, 1), jnp.linalg.det(a[:, :3])),
     "norms": lambda a, v: [jnp.linalg.norm(a), *(jnp.linalg.norm(v, p) for p in (1, 2, 3, np.inf))],
@@ -286,15 +289,20 @@ def skewed_product(x, y):
 skewed_product.defvjp(lambda x, y: (skewed_product(x, y), (x, y)), lambda xy, g: (3 * g * xy[1], g * jnp.sin(xy[0])))
 
 
+@jax.custom_jvp
+def scaled(x, count):
+    return x * count
+
+
+scaled.defjvp(jax.jit(lambda xs, ts: (scaled(*xs), ts[0] * (xs[1] + 1))))
+
+
 def with_closures(v):
     factor = lax.stop_gradient(v[1])
 
-    def scaled(x):
-        return x * factor
-
-    forward, backward = jax.custom_jvp(lambda x: scaled(x)), jax.custom_vjp(lambda x: scaled(x))
-    forward.defjvp(lambda xs, ts: (scaled(xs[0]), 2 * xs[0] * ts[0]))
-    backward.defvjp(lambda x: (scaled(x), x), lambda x, g: (g * x * x,))
+    forward, backward = jax.custom_jvp(lambda x: x * factor), jax.custom_vjp(lambda x: x * factor)
+    forward.defjvp(lambda xs, ts: (xs[0] * factor, 2 * xs[0] * ts[0]))
+    backward.defvjp(lambda x: (x * factor, x), lambda x, g: (g * x * x,))
     return forward(v[0]) * backward(v[2])
 
 
@@ -321,6 +329,7 @@ DIFFERENTIABLE = {
 TRANSFORMS = {
     **{name: jax.value_and_grad(function) for name, function in DIFFERENTIABLE.items()},
     "custom_vmap": lambda v: jax.custom_batching.sequential_vmap(jnp.sin)(v),
+    "integer argument": lambda v: jax.grad(jax.jit(lambda v: scaled(v, v.argmax()).sum()))(v),
     "cg": lambda v: jax.scipy.sparse.linalg.cg(lambda x: (2 + v * v) * x, v)[0],
     "closures": jax.value_and_grad(with_closures),
     "hessian": jax.hessian(lambda v: skewed_sin(v[0] * v[1]) * jnp.tanh(v[2:]).sum()),

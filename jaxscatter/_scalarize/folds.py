@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxscatter._core.dtypes import BOOL, INT32
+from jaxscatter._core.dtypes import BOOL, INT32, widened
 from jaxscatter._core.reductions import MAX, MIN
 from jaxscatter._scalarize import arrays, scalars
 from jaxscatter._scalarize.ir import Builder, Node
@@ -83,8 +83,7 @@ def arg_extreme(
 
 
 def dot(builder: Builder, aval: Any, x: np.ndarray, y: np.ndarray, dimension_numbers: Any, **_: Any) -> np.ndarray:
-    if aval.dtype not in scalars.HALVES:
-        x, y = (arrays.elementwise(lambda item: scalars.convert(item, aval.dtype), side) for side in (x, y))
+    x, y = (arrays.elementwise(lambda item: scalars.convert(item, widened(aval.dtype)), side) for side in (x, y))
     left, right = (
         _grouped(side, batch, _others(side, *batch, *summed), summed)
         for side, summed, batch in zip((x, y), *dimension_numbers, strict=True)

@@ -185,7 +185,7 @@ class Builder:
         return self._constants.setdefault((dtype, scalar.tobytes()), Node(self, "constant", dtype, (), scalar))
 
     def size(self, value: int, dtype: np.dtype) -> Node:
-        """An integer that a target may pass at run time. Equal sizes are not shared, so the code never depends on it."""
+        """An integer that a target may pass at run time. Equal ones are not shared, so no code depends on it."""
         return self._append(Node(self, "size", dtype, (), value))
 
     def apply(self, op: str, *operands: Any) -> Node:
