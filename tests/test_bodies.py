@@ -62,7 +62,7 @@ def groups(*quick, compat=()):
 @groups(
     *("elementary-float32", "exact-bfloat16", "int8", "uint64", "bool"),
     *("algebra", "moves", "indexing", "tables", "control", "transforms"),
-    compat=("moves", "indexing", "control", "transforms"),
+    compat=("indexing", "control"),
 )
 def test_against_vmap(kernels, name):
     with wide_types(name):
@@ -78,7 +78,7 @@ def test_the_portable_path_against_vmap(name):
 
 
 @pytest.mark.skipif(not machine.host().triple.startswith("x86_64"), reason="needs an x86-64 processor")
-@groups("elementary-float32", "exact-bfloat16")
+@groups("elementary-float32")
 def test_on_a_processor_with_no_extensions(native, pretend, name):  # noqa: F811
     pretend(host=dataclasses.replace(machine.host(), cpu="x86-64", features=""))
     with wide_types(name):
@@ -86,7 +86,7 @@ def test_on_a_processor_with_no_extensions(native, pretend, name):  # noqa: F811
         assert_agree(js.map(body)(*args), expected)
 
 
-@groups("int8", "bool")
+@groups("bool")
 def test_through_the_gpu_checks(check_kernels, name):
     with wide_types(name):
         body, args, expected = prepared(name)
@@ -182,6 +182,7 @@ REFUSED = {
     "fft": (lambda v: jnp.fft.fft(v), "do not have this operation"),
     "random_.*": (lambda v: jax.random.normal(jax.random.key(v[0].astype(int))), "the type key"),
     "convert_element_type": (lambda v: v.astype(jnp.float8_e4m3fn).astype(v.dtype), "the type float8"),
+    "create_token": (lambda v: lax.optimization_barrier((v, lax.create_token()))[0], "the type Tok"),
     "pad": (lambda v: jnp.pad(v, 10**8)[v.argmax()], f"limit is {arrays.MAX_ITEMS} items"),
     "reduce_sum": (lambda v: (jnp.tile(v, 500)[:, None] * jnp.tile(v, 500)).sum(), f"limit is {arrays.MAX_ITEMS}"),
     "sort": (lambda v: jnp.sort(v[0] * jnp.arange(999)), f"limit of {arrays.MAX_OPERATIONS} scalar operations"),

@@ -41,7 +41,7 @@ def _on_scalars(builder: Builder, body: Any, args: Sequence[Scalar]) -> list[Sca
 
 
 def _check_type(aval: Any) -> None:
-    if not any(getattr(aval, "dtype", None) == dtype for dtype in SUPPORTED):
+    if not hasattr(aval, "dtype") or aval.dtype not in SUPPORTED:
         raise Unsupported(f"it uses the type {aval.str_short()}")
 
 
