@@ -86,7 +86,7 @@ class Kernel:
 
     def without_body(self) -> Kernel:
         """For what outlives tracing, since a body may close over tracers."""
-        return replace(self, body=lambda *buffers: None)
+        return dataclasses.replace(self, body=lambda *buffers: None)
 
     @property
     def operands(self) -> tuple[Buffer, ...]:
