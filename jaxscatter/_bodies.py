@@ -15,10 +15,13 @@ from jaxscatter._core.program import Operands, Options, Program
 from jaxscatter._primitives.primitive import hoist
 from jaxscatter._scalarize.arrays import SMALL
 
+# Whether a body is being traced. It is part of the cache key of every jit.
+inside = jax.make_user_context(False)
+
 
 def trace(function: Callable[..., Any], blocks: Sequence[Any], options: Options) -> tuple[ClosedJaxpr, Any]:
     """The function's jaxpr, and the shapes of its results. Its products are true f32 on every implementation."""
-    with compat.one_device(), jax.default_matmul_precision("highest"), _options.exactly(options):
+    with compat.one_device(), jax.default_matmul_precision("highest"), _options.exactly(options), inside(True):
         body, shapes = jax.make_jaxpr(function, return_shape=True)(*blocks)
     if body.effects:
         raise ValueError(

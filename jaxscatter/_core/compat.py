@@ -8,6 +8,8 @@ from typing import Any
 
 import jax
 from jax._src import config, source_info_util, util
+from jax._src.numpy.linalg import EighResult as EighResult
+from jax._src.numpy.linalg import SVDResult as SVDResult
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 from jax.interpreters import partial_eval as pe
 

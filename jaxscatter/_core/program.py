@@ -166,6 +166,7 @@ class Program:
         row_axes: for a *row program*, how many trailing axes of the grid run within one element. Its blocks are
             scalars and its body is a few operations, so kernels can vectorise along the row. None for any other.
         guards: each is a tuple of id slots. An element is skipped if, for some guard, no position has all ids good.
+        obstacle: why the body is not meant for any kernel of ours, if its author knows that.
     """
 
     name: str
@@ -177,6 +178,7 @@ class Program:
     guards: tuple[tuple[int, ...], ...]
     body: ClosedJaxpr
     options: Options
+    obstacle: str | None = None
 
     def replace(self, **changes: Any) -> Program:
         return dataclasses.replace(self, **changes)

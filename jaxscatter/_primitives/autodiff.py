@@ -161,7 +161,7 @@ def _refuse_tables(program: Program, linear: Flags, transposed: ClosedJaxpr) -> 
     """The transpose of `table[k]` is a whole table, zero but for one item, for every element."""
     for spec, aval in pick(zip(program.inputs, program.body.in_avals, strict=True), linear):
         is_shared = not id_slots(spec.dims) and len(grid_axes(spec.dims)) < len(program.grid)
-        if aval.size > (SMALL if is_shared else MAX_ITEMS):
+        if aval.size > (SMALL if is_shared else MAX_ITEMS) and not program.obstacle:
             spreading = ("scatter-add", "dynamic_update_slice", *["pad"] * (aval.size > MAX_ITEMS))
             for eqn in jaxprs.equations(transposed):
                 if eqn.primitive.name in spreading and eqn.outvars[0].aval.size > SMALL:

@@ -61,7 +61,7 @@ def implementation(program: Program, operands: Operands, site: Site) -> Choice:
     if wanted is None or needs != site.platform:
         obstacle: str | None = f"the platform is {site.platform}"
     else:
-        obstacle = site.obstacle or (site.gpu_obstacle if wanted == "pallas" else None)
+        obstacle = program.obstacle or site.obstacle or (site.gpu_obstacle if wanted == "pallas" else None)
     if obstacle and named:
         raise ValueError(
             f"{program.name}: implementation={named!r} cannot serve, because {obstacle}. Leave implementation as None, "

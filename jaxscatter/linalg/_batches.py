@@ -1,0 +1,111 @@
+"""Runs a function of one matrix over a batch, as the body of a program."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxscatter import _bodies, _checks, _options
+from jaxscatter._core import jaxprs
+from jaxscatter._core.dtypes import FLOAT32, FLOAT64, is_inexact, part_type, widened
+from jaxscatter._core.program import Along, Input, Operands, Output, Program, Shape, along
+from jaxscatter._options import OptionKeywords
+from jaxscatter._views import View, stored
+
+
+class Routine(NamedTuple):
+    """One operation on one matrix.
+
+    Attributes:
+        ours: takes real f32 or f64 blocks, and the static arguments as keywords.
+        stock: the same from `jnp.linalg`, for complex or empty matrices.
+        max_side: the largest that a kernel takes.
+        any_size: whether `ours` goes to `jnp.linalg` by itself past that side, which keeps our derivatives.
+    """
+
+    name: str
+    ours: Callable[..., Any]
+    stock: Callable[..., Any]
+    max_side: int
+    any_size: bool = False
+
+
+def matrices(x: Any, operation: str, square: bool = True) -> Array | View:
+    x = _checks.data(x, "a")
+    if x.ndim < 2 or (square and x.shape[-1] != x.shape[-2]):
+        raise ValueError(f"a has shape {x.shape}, but {operation} needs [..., {'n' if square else 'm'}, n]")
+    return x
+
+
+def run(
+    routine: Routine,
+    arrays: Sequence[Array | View],
+    keywords: OptionKeywords,
+    too_large: str | None = None,
+    **static: Any,
+) -> Any:
+    """The last two axes of each array, or the only one of a vector, are its block. The others broadcast.
+
+    `too_large` is a further reason to leave a batch to `jnp.linalg`.
+    """
+    options, shape = _options.resolve(keywords), arrays[0].shape[-2:]
+    batch = _checks.common_shape(**{f"{n}'s leading axes": x.shape[:-2] for n, x in zip("ab", arrays, strict=False)})
+    dtype = _inexact(jnp.result_type(*(stored(x)[0] for x in arrays)))
+    if any(map(jax.export.is_symbolic_dim, shape)):
+        raise ValueError(f"a has shape {arrays[0].shape}, but {routine.name} needs static sides; use jnp.linalg")
+    if _bodies.inside.value:
+        too_large = None
+        if max(shape) > routine.max_side:
+            raise ValueError(
+                f"a has shape {arrays[0].shape}, but inside js.map {routine.name} takes sides up to "
+                f"{routine.max_side}; call it on the whole batch, outside the body"
+            )
+    elif max(shape) > routine.max_side:
+        too_large = f"a side is over {routine.max_side}"
+    stock = dtype.kind == "c" or not all(shape) or (too_large and not routine.any_size)
+    function = _in_precision(routine.stock if stock else routine.ours, dtype, tuple(static.items()))
+    if _bodies.inside.value and not batch:
+        return function(*(_checks.array(x, "a") for x in arrays))
+
+    reason = "the matrices are complex" if dtype.kind == "c" else too_large
+    body, results = _bodies.trace(function, [jax.ShapeDtypeStruct(x.shape[-2:], x.dtype) for x in arrays], options)
+    inputs, operands = zip(*(_placed(x, batch) for x in arrays), strict=True)
+    outputs = tuple(
+        Output((*along(range(len(batch))), *[None] * x.ndim), (*batch, *x.shape), x.dtype) for x in body.out_avals
+    )
+    obstacle = reason and f"{reason}, which is left to jnp.linalg"
+    program = Program(routine.name, batch, None, (), inputs, outputs, (), body, options, obstacle=obstacle)
+    return jax.tree.structure(results).unflatten(
+        _bodies.bind(program, Operands(inputs=operands, initials=(None,) * len(outputs)))
+    )
+
+
+def _inexact(dtype: np.dtype) -> np.dtype:
+    return dtype if is_inexact(dtype) else FLOAT64 if dtype.itemsize == 8 else FLOAT32
+
+
+@jaxprs.cached
+def _in_precision(function: Callable[..., Any], dtype: np.dtype, static: tuple[Any, ...]) -> Callable[..., Any]:
+    """Computes in f32 at least, and rounds once. Cached, as a body is traced once for each function object."""
+
+    def rounded(x: Array) -> Array:
+        return x.astype(dtype if x.dtype.kind == "c" else part_type(dtype))
+
+    def body(*blocks: Array) -> Any:
+        return jax.tree.map(rounded, function(*(x.astype(widened(dtype)) for x in blocks), **dict(static)))
+
+    return body
+
+
+def _placed(x: Array | View, batch: Shape) -> tuple[Input, Array]:
+    """An axis that is broadcast is dropped, so that the array lacks that axis of the grid."""
+    leading = x.shape[:-2]
+    axes = range(len(batch) - len(leading), len(batch))
+    kept = [size == batch[axis] for size, axis in zip(leading, axes, strict=True)]
+    array, window = stored(x if all(kept) else x[tuple(slice(None) if keep else 0 for keep in kept)])
+    return Input((*map(Along, jaxprs.pick(axes, kept)), *[None] * len(x.shape[-2:])), window=window), array

@@ -1,0 +1,115 @@
+"""`det`, `inv`, `solve` and `cholesky` of one real matrix. Each rule is differentiable again, so any order works."""
+
+from __future__ import annotations
+
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxscatter.linalg import _elimination, _scaling
+from jaxscatter.linalg._matrices import diagonal, dot
+
+Arrays = tuple[Array, ...]
+
+
+@jax.custom_jvp
+def inv(a: Array) -> Array:
+    return _elimination.solved(*_elimination.lu(a), jnp.eye(len(a), dtype=a.dtype))
+
+
+@inv.defjvp
+def _inv_jvp(primals: Arrays, tangents: Arrays) -> tuple[Array, Array]:
+    inverse = inv(*primals)
+    return inverse, -dot(inverse, *tangents, inverse)
+
+
+def solve(a: Array, b: Array) -> Array:
+    """JAX differentiates a linear solve implicitly, and transposes it into a solve with the same factors."""
+    packed, swaps = _elimination.lu(lax.stop_gradient(a))
+
+    def forward(_: object, b: Array) -> Array:
+        return _elimination.solved(packed, swaps, b)
+
+    def transposed(_: object, b: Array) -> Array:
+        x = _elimination.substitute(packed.T, b, lower=True)
+        x = _elimination.substitute(packed.T, x, lower=False, unit_diagonal=True)
+        return _elimination.unpermuted(x, swaps)
+
+    return lax.custom_linear_solve(lambda x: dot(a, x), b, forward, transposed)
+
+
+@jax.custom_jvp
+def cholesky(a: Array) -> Array:
+    """Of a symmetric matrix."""
+    return _elimination.cholesky(a)
+
+
+@cholesky.defjvp
+def _cholesky_jvp(primals: Arrays, tangents: Arrays) -> tuple[Array, Array]:
+    factor = cholesky(*primals)
+    half = _elimination.substitute(factor, *tangents, lower=True)
+    whitened = _elimination.substitute(factor, half.T, lower=True)
+    weights = np.tri(len(factor)) - np.eye(len(factor)) / 2
+    return factor, dot(factor, whitened * weights.astype(factor.dtype))
+
+
+@jax.custom_jvp
+def det(a: Array) -> Array:
+    packed, swaps = _elimination.lu(a)
+    return _elimination.parity(swaps, a.dtype) * _scaling.product(diagonal(packed))
+
+
+@det.defjvp
+def _det_jvp(primals: Arrays, tangents: Arrays) -> tuple[Array, Array]:
+    return det(*primals), (_adjugate(*primals).T * tangents[0]).sum()
+
+
+def _triangularized(a: Array) -> tuple[Array, Array, Array]:
+    """`(upper, steps, sign)` with `steps @ a = upper` and `det(steps) = sign`. They exist at any rank."""
+    packed, swaps = _elimination.lu(a)
+    steps = _elimination.eliminated(packed, swaps, jnp.eye(len(a), dtype=a.dtype))
+    return jnp.triu(packed), steps, _elimination.parity(swaps, a.dtype)
+
+
+@jax.custom_jvp
+def _adjugate(a: Array) -> Array:
+    """`det(a) * inv(a)` with no division by a pivot, so also for a singular matrix."""
+    upper, steps, sign = _triangularized(a)
+    # The rows and the determinant for a trailing block of `upper`, which grows by one row in each turn.
+    rows, minor = sign * steps[-1:], upper[-1, -1]
+    for k in reversed(range(len(a) - 1)):
+        first = sign * minor * steps[k : k + 1] - dot(upper[k : k + 1, k + 1 :], rows)
+        rows, minor = lax.concatenate([first, upper[k, k] * rows], 0), upper[k, k] * minor
+    return rows
+
+
+@_adjugate.defjvp
+def _adjugate_jvp(primals: Arrays, tangents: Arrays) -> tuple[Array, Array]:
+    """Only a polynomial has every derivative at every rank. Expanded around a triangular matrix, it does not cancel."""
+    centre = lax.stop_gradient(primals[0])
+    upper, steps, sign = _triangularized(centre)
+
+    def polynomial(a: Array) -> Array:
+        return sign * dot(jax.grad(_by_minors)(upper + dot(steps, a - centre)).T, steps)
+
+    return _adjugate(*primals), jax.jvp(polynomial, primals, tangents)[1]
+
+
+def _by_minors(a: Array) -> Array:
+    """Laplace's expansion. Step `k` has the minors of the first `k` rows, one for each set of `k` columns."""
+    minors, places = a[0], {(column,): column for column in range(len(a))}
+    for k in range(1, len(a)):
+        sets = list(itertools.combinations(range(len(a)), k + 1))
+        terms = [
+            a[k][np.array([columns[j] for columns in sets])]
+            * minors[np.array([places[columns[:j] + columns[j + 1 :]] for columns in sets])]
+            for j in range(k + 1)
+        ]
+        minors = terms[0]
+        for term in terms[1:]:
+            minors = term - minors
+        places = {columns: place for place, columns in enumerate(sets)}
+    return minors[0]
