@@ -17,14 +17,14 @@ import jax.numpy as jnp
 from absl import app, flags
 
 import jaxscatter as js
-from benchmarks import graphs, maps, products, race, reductions, reproducible, sums
+from benchmarks import graphs, linalg, maps, products, race, reductions, reproducible, sums
 from jaxscatter._cpu import machine
 
 _ONLY = flags.DEFINE_string("only", "", "Run the cases whose name matches this regular expression.")
 _ROUNDS = flags.DEFINE_integer("rounds", 15, "How many turns each contender takes.", lower_bound=1)
 _PEERS = flags.DEFINE_boolean("peers", True, "Race the other libraries that are installed.")
 
-CASES = [*sums.CASES, *products.CASES, *maps.CASES, *reductions.CASES, *reproducible.CASES, *graphs.CASES]
+CASES = [case for module in (sums, products, maps, linalg, reductions, reproducible, graphs) for case in module.CASES]
 _COLUMNS = ("Work", "Ours, ms", "Stock JAX", "Target", "Rewrite", "Peers", "Bytes alone", "Compile, s", "Scratch, MB")
 
 

@@ -79,12 +79,12 @@ def torch_peer(function: Callable[..., Any]) -> dict[str, Callable[..., Callable
     return {"torch": set_up}
 
 
-def warp_peer(name: str) -> dict[str, Callable[..., Callable[[], Any]]]:
-    """A function of `warp_kernels` as a peer."""
+def warp_peer(name: str, module: str = "warp_kernels") -> dict[str, Callable[..., Callable[[], Any]]]:
+    """A function of a module of Warp kernels as a peer."""
 
     def set_up(*args: Any) -> Callable[[], Any]:
         with contextlib.redirect_stdout(io.StringIO()):  # Warp reports on its start and on each module that it loads.
-            work = getattr(importlib.import_module("benchmarks.warp_kernels"), name)(*args)
+            work = getattr(importlib.import_module(f"benchmarks.{module}"), name)(*args)
             work()
         return work
 

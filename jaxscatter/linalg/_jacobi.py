@@ -6,6 +6,7 @@ A matrix is a list of its columns here, so that a rotation is a few operations o
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -23,6 +24,8 @@ Columns = list[Array]
 MAX_SIDE = 4
 # Convergence is quadratic and takes 3 to 7 sweeps. The limit only makes certain that the loop ends.
 _MAX_SWEEPS = 24
+# No vector of small integers or of their roots is perpendicular to this.
+_DIRECTION = np.exp(-np.arange(MAX_SIDE) / np.pi)
 
 
 def _pairs(side: int) -> list[tuple[int, int]]:
@@ -64,6 +67,16 @@ def _sort(keys: list[Array], *matrices: Columns) -> None:
                 x[p], x[q] = lax.select(swap, x[q], x[p]), lax.select(swap, -x[p], x[q])
 
 
+def _signs(vectors: Columns) -> list[Array]:
+    """What turns each vector towards one fixed direction.
+
+    A derivative's kernel computes the vectors again, and may round differently. The signs that the rotations leave
+    depend on ties, which structured matrices are full of. These depend only on the vectors.
+    """
+    one, direction = jnp.ones_like(vectors[0][0]), _DIRECTION[: len(vectors)].astype(vectors[0].dtype)
+    return [lax.select((x * direction).sum() < 0, -one, one) for x in vectors]
+
+
 def _or_nan(is_finite: Array, *results: Array) -> Any:
     return tuple(jnp.where(is_finite, x, np.nan) for x in results)
 
@@ -99,7 +112,7 @@ def eigh(a: Array) -> tuple[Array, Array]:
         items, vectors = _converge(unfinished, sweep, (items, vectors))
     values = [items[k, k] for k in range(side)]
     _sort(values, vectors)
-    return _or_nan(is_finite, jnp.stack(values) * unit, jnp.stack(vectors, 1))
+    return _or_nan(is_finite, jnp.stack(values) * unit, jnp.stack(vectors, 1) * jnp.stack(_signs(vectors))[None, :])
 
 
 def _orthogonalized(a: Array) -> tuple[Columns, Columns]:
@@ -149,12 +162,14 @@ def svd(a: Array, rotation: bool = False) -> tuple[Array, Array, Array]:
     scaled, unit, is_finite = _scaling.normalized(a)
     b, v = _orthogonalized(scaled)
     _sort([-(x * x).sum() for x in b], b, v)
+    free = _signs(v)[:-1]
+    signs = jnp.stack([*free, math.prod(free, start=jnp.ones_like(unit))])  # The last keeps `v` a rotation.
     # Dividing the columns by their lengths would give no `u` at a deficient rank.
-    u, s = _givens(jnp.stack(b, 1))
+    u, s = _givens(jnp.stack(b, 1) * signs[None, :])
     last, negative = len(s) - 1, s[-1] < 0
     s[last] = abs(s[last])
     for k in range(1, len(s)):  # Rounding can leave equal values out of order.
         s[k] = lax.select(s[k] > s[k - 1], s[k - 1], s[k])
     signed = s if rotation else u
     signed[last] = lax.select(negative, -signed[last], signed[last])
-    return _or_nan(is_finite, jnp.stack(u, 1), jnp.stack(s) * unit, jnp.stack(v))
+    return _or_nan(is_finite, jnp.stack(u, 1), jnp.stack(s) * unit, jnp.stack(v) * signs[:, None])
