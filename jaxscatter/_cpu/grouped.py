@@ -135,7 +135,7 @@ class _Grouped:
         cuts = task.share(self._start(self._segments) + self._segments)
         first, end = (
             kernel.search(self._segments, lambda segment: self._start(segment) + segment >= cut) for cut in cuts
-        )
+        )  # noqa: B023
         end = (task.number + 1).eq(task.count).select(self._segments, end)
         for batch in kernel.nest(self._batch):
             for segment in kernel.range(first, end):

@@ -80,8 +80,8 @@ def run(
     )
     obstacle = reason and f"{reason}, which is left to jnp.linalg"
     program = Program(routine.name, batch, None, (), inputs, outputs, (), body, options, obstacle=obstacle)
-    return jax.tree.structure(results).unflatten(
-        _bodies.bind(program, Operands(inputs=operands, initials=(None,) * len(outputs)))
+    return jax.tree.unflatten(
+        jax.tree.structure(results), _bodies.bind(program, Operands(inputs=operands, initials=(None,) * len(outputs)))
     )
 
 

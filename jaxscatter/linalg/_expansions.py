@@ -105,8 +105,8 @@ def _qr(a: Array, *, pivoting: bool, full_matrices: bool, **_: Any) -> list[Arra
     """Householder's, with LAPACK's signs. `jax.scipy.linalg.polar` needs it."""
     if pivoting:
         raise Unsupported("the kernels do not take pivoting=True")
-    (height, width), (a, unit, _) = a.shape, _scaling.normalized(a)
-    both = jnp.concatenate([a, jnp.eye(height, dtype=a.dtype)], 1)
+    (height, width), scaled = a.shape, _scaling.normalized(a)
+    both = jnp.concatenate([scaled.matrix, jnp.eye(height, dtype=a.dtype)], 1)
     for k in range(min(height - 1, width)):
         head, tail = both[k : k + 1, k], both[k + 1 :, k]
         below = (tail * tail).sum()
@@ -115,4 +115,4 @@ def _qr(a: Array, *, pivoting: bool, full_matrices: bool, **_: Any) -> list[Arra
         reflected = both[k:] - ((head + length) / length)[:, None] * normal * dot(normal.T, both[k:])
         both = jnp.concatenate([both[:k], jnp.where(below == 0, both[k:], reflected)])
     kept = both[: height if full_matrices else min(height, width)]
-    return [kept[:, width:].T, jnp.triu(kept[:, :width]) * unit]
+    return [kept[:, width:].T, jnp.triu(kept[:, :width]) * scaled.unit]

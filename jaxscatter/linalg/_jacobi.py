@@ -19,6 +19,8 @@ from jaxscatter.linalg import _scaling
 
 State = TypeVar("State")
 Columns = list[Array]
+# One triangle of a symmetric matrix by (row, column), and the product of the rotations so far.
+Items = tuple[dict[tuple[int, int], Array], Columns]
 
 # A sweep is unrolled, and its code grows with the cube of the side.
 MAX_SIDE = 4
@@ -36,14 +38,19 @@ def _identity(side: int, dtype: np.dtype) -> Columns:
     return [jnp.asarray(column) for column in np.eye(side, dtype=dtype)]
 
 
+def _floor(dtype: np.dtype) -> float:
+    """A sum of squares above this loses less than a rounding to the terms that underflow."""
+    return float(jnp.finfo(dtype).tiny / jnp.finfo(dtype).eps)
+
+
 def _rotation(pp: Array, qq: Array, pq: Array) -> tuple[Array, Array, Array]:
     """The cosine, sine and tangent of the smallest angle that makes `[[pp, pq], [pq, qq]]` diagonal."""
     gap = (qq - pp) * 0.5
-    # With the smallest normal number under the root, the tangent is within [-1, 1] even where the squares underflow.
-    radius = lax.sqrt(gap * gap + (pq * pq + float(jnp.finfo(pq.dtype).tiny)))
-    tangent = lax.select(gap < 0, -pq, pq) / (abs(gap) + radius)
-    cosine = 1 / lax.sqrt(1 + tangent * tangent)
-    return cosine, tangent * cosine, tangent
+    # With the floor under the root, this is a rotation of at most 45 degrees even where the squares underflow.
+    x = abs(gap) + lax.sqrt(gap * gap + (pq * pq + _floor(pq.dtype)))
+    y = lax.select(gap < 0, -pq, pq)
+    length = lax.sqrt(x * x + y * y)
+    return x / length, y / length, y / x
 
 
 def _rotated(x: Array, y: Array, cosine: Array, sine: Array) -> tuple[Array, Array]:
@@ -84,16 +91,15 @@ def _or_nan(is_finite: Array, *results: Array) -> Any:
 @jax.jit
 def eigh(a: Array) -> tuple[Array, Array]:
     """Ascending eigenvalues, and eigenvectors as columns, by cyclic Jacobi. Reads the lower triangle."""
-    side, info = len(a), jnp.finfo(a.dtype)
+    side = len(a)
     rows, columns = np.tril_indices(side)
     lower, unit, is_finite = _scaling.normalized(a[rows, columns])
     items = {(int(p), int(q)): lower[place] for place, (p, q) in enumerate(zip(columns, rows, strict=True))}
-    Items = tuple[dict[tuple[int, int], Array], Columns]
 
     def unfinished(state: Items) -> list[Array]:
         # Against its own two diagonal items and not the norm, so that the small values of a graded matrix converge too.
-        x, tolerance = state[0], float(info.eps) ** 2
-        return [x[p, q] * x[p, q] > tolerance * abs(x[p, p] * x[q, q]) + float(info.tiny) for p, q in _pairs(side)]
+        x, tolerance = state[0], float(jnp.finfo(a.dtype).eps) ** 2
+        return [x[p, q] * x[p, q] > tolerance * abs(x[p, p] * x[q, q]) + _floor(a.dtype) for p, q in _pairs(side)]
 
     def sweep(state: Items) -> Items:
         x, v = dict(state[0]), list(state[1])
@@ -141,13 +147,12 @@ def _orthogonalized(a: Array) -> tuple[Columns, Columns]:
 
 def _givens(b: Array) -> tuple[Columns, list[Array]]:
     """A rotation `u` that makes `u.T @ b` upper triangular, and that diagonal. Only a square's last can be negative."""
-    info = jnp.finfo(b.dtype)
     rows, u = [b[k] for k in range(len(b))], _identity(len(b), b.dtype)
     for p, q in _pairs(len(b)):
         if p < b.shape[1]:
             x, y = rows[p][p], rows[q][p]
             square = x * x + y * y
-            usable, length = square > float(info.tiny / info.eps), lax.sqrt(square)
+            usable, length = square > _floor(b.dtype), lax.sqrt(square)
             one = jnp.ones_like(x)
             cosine = lax.select(usable, x / length, lax.select(x < 0, -one, one))
             sine = lax.select(usable, -y / length, jnp.zeros_like(x))

@@ -17,7 +17,8 @@ Arrays = tuple[Array, ...]
 
 @jax.custom_jvp
 def inv(a: Array) -> Array:
-    return _elimination.solved(*_elimination.lu(a), jnp.eye(len(a), dtype=a.dtype))
+    packed, swaps = _elimination.lu(a)
+    return _elimination.solved(packed, swaps, jnp.eye(len(a), dtype=a.dtype))
 
 
 @inv.defjvp
@@ -100,7 +101,8 @@ def _adjugate_jvp(primals: Arrays, tangents: Arrays) -> tuple[Array, Array]:
 
 def _by_minors(a: Array) -> Array:
     """Laplace's expansion. Step `k` has the minors of the first `k` rows, one for each set of `k` columns."""
-    minors, places = a[0], {(column,): column for column in range(len(a))}
+    minors = a[0]
+    places: dict[tuple[int, ...], int] = {(column,): column for column in range(len(a))}
     for k in range(1, len(a)):
         sets = list(itertools.combinations(range(len(a)), k + 1))
         terms = [

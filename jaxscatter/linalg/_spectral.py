@@ -33,7 +33,7 @@ def _over_pairs(values: Array, sign: int) -> Array:
 
 
 @jax.custom_jvp
-def eigh(a: Array) -> tuple[Array, Array]:
+def eigh(a: Array) -> Arrays:
     """Of a symmetric matrix."""
     return _jacobi.eigh(a) if len(a) <= _jacobi.MAX_SIDE else tuple(jnp.linalg.eigh(a, symmetrize_input=False))
 
@@ -45,7 +45,7 @@ def _eigh_jvp(primals: Arrays, tangents: Arrays) -> tuple[Arrays, Arrays]:
     return (w, v), (diagonal(change), dot(v, _over_pairs(w, -1) * change))
 
 
-def svd(a: Array, full_matrices: bool = False, rotation: bool = False) -> tuple[Array, Array, Array]:
+def svd(a: Array, full_matrices: bool = False, rotation: bool = False) -> Arrays:
     if a.shape[0] < a.shape[1]:
         v, s, ut = _tall_svd(a.T, full_matrices, rotation)
         return ut.T, s, v.T
@@ -53,7 +53,7 @@ def svd(a: Array, full_matrices: bool = False, rotation: bool = False) -> tuple[
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1, 2))
-def _tall_svd(a: Array, full_matrices: bool, rotation: bool) -> tuple[Array, Array, Array]:
+def _tall_svd(a: Array, full_matrices: bool, rotation: bool) -> Arrays:
     if len(a) <= _jacobi.MAX_SIDE:
         u, s, vt = _jacobi.svd(a, rotation)
         return u if full_matrices else u[:, : len(s)], s, vt
