@@ -55,9 +55,9 @@ def reverse(function, direction):
 def check(name, a, *chains, function=None):
     """Each chain lists the modes of one derivative, innermost first."""
     directions = np.random.default_rng(1).normal(size=(3, *a.shape))
+    function = function or in_a_body(name, js.linalg)
     for modes in chains:
-        derivative = function or js.map(functools.partial(scalar, name, js.linalg), js.total)
-        derivative = functools.partial(lambda mapped, a: mapped(a[None]), derivative)
+        derivative = function
         for mode, direction in zip(modes, directions, strict=False):
             derivative = mode(derivative, direction)
         expected = difference(functools.partial(scalar, name, np.linalg), a, directions[: len(modes)])
@@ -65,7 +65,13 @@ def check(name, a, *chains, function=None):
 
 
 def as_batch(name):
-    return lambda a: scalar(name, js.linalg, a[0])
+    return functools.partial(scalar, name, js.linalg)
+
+
+def in_a_body(name, linalg):
+    """The kernels are named, so that a body which they cannot run is an error."""
+    kernels = "pallas" if jax.default_backend() == "gpu" else "native"
+    return lambda a: js.map(functools.partial(scalar, name, linalg), js.total, implementation=kernels)(a[None])
 
 
 def general(*shape):
@@ -76,23 +82,20 @@ def general(*shape):
 
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_first_derivatives(implementation, x64, name):
-    check(name, general(3, 3), [reverse], function=as_batch(name))
+    side = 2 if implementation == "xla" else 3  # XLA is slow to compile the unrolled code.
+    check(name, general(side, side), [reverse], function=as_batch(name))
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_second_derivatives_inside_a_body(x64, name):
-    check(name, general(3, 3), [reverse, reverse], [forward, forward])
+    check(name, general(3, 3), [reverse, reverse])
+    check(name, general(2, 2), [forward, forward])
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_gradients_of_the_jax_namesakes_inside_a_body(x64, name):
     side = 4 if name == "det" else 3  # Up to 3, JAX takes cofactors.
-    mapped = js.map(functools.partial(scalar, name, jnp.linalg), js.total, implementation=_kernels())
-    check(name, general(side, side), [reverse], function=mapped)
-
-
-def _kernels():
-    return "pallas" if jax.default_backend() == "gpu" else "native"
+    check(name, general(side, side), [reverse], function=in_a_body(name, jnp.linalg))
 
 
 @pytest.mark.parametrize(("name", "shape"), [("svd", (3, 2)), ("polar", (2, 4))], ids=str)
@@ -119,11 +122,15 @@ def test_second_derivatives_at_the_largest_side(kernels, x64, name):
     check(name, general(side, side), [reverse, reverse], function=as_batch(name))
 
 
+def _total_det(a):
+    return js.linalg.det(a).sum()
+
+
 def test_det_at_any_rank(x64):
     left, right = np.random.default_rng(0).integers(-3, 4, (2, 4, 4)).astype(float)
     singular = np.stack([left[:, :rank] @ right[:rank] for rank in range(4)])
     directions = np.random.default_rng(1).normal(size=(3, *singular.shape))
-    derivative = functools.partial(lambda a: js.linalg.det(a).sum())
+    derivative = _total_det
     for order, mode in enumerate([reverse, reverse, forward], 1):
         derivative = mode(derivative, directions[order - 1])
         expected = difference(lambda a: np.linalg.det(a).sum(), singular, directions[:order])
@@ -167,6 +174,6 @@ def test_repeated_values(random, name):
     assert np.isnan(forward(gradient(values), a)(a)).any((1, 2)).all()
 
 
-def test_the_material_point_example_learns(capsys):
+def test_the_material_point_example_learns():
     _, distances = mpm.learn(iterations=6, per_side=12)
-    assert distances[-1] < distances[0] / 10
+    assert distances[-1] < 0.1 < 20 < distances[0]

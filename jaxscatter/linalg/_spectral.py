@@ -14,13 +14,14 @@ from jaxscatter.linalg._matrices import diagonal, dot, skew_part, symmetric_part
 
 Arrays = tuple[Array, ...]
 
-# Values that are equal in exact arithmetic come out up to this many roundings of the largest apart.
-_RESOLUTION = 8
+# Values that are equal in exact arithmetic come out closer than this many roundings of the largest.
+_RESOLUTION, _LAPACK_RESOLUTION = 8, 64
 
 
 def _reciprocal(x: Array, values: Array) -> Array:
     """NaN where `x`, made of these values, cannot be told from zero: a quotient there would be finite and wrong."""
-    noise = _RESOLUTION * float(jnp.finfo(x.dtype).eps) * jnp.maximum(abs(values[0]), abs(values[-1]))
+    roundings = _RESOLUTION if len(values) <= _jacobi.MAX_SIDE else _LAPACK_RESOLUTION
+    noise = roundings * float(jnp.finfo(x.dtype).eps) * jnp.maximum(abs(values[0]), abs(values[-1]))
     return 1 / (x + jnp.where(abs(x) > noise, x.dtype.type(0), np.nan))
 
 
