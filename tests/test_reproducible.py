@@ -119,6 +119,8 @@ def test_plain_lax_sorts_where_its_scatter_is_atomic(random, monkeypatch):
     x, ids = values(random, (300, 3)), padded_ids(random, 300, 40)
     with js.options(deterministic=True):
         assert_close(jax.jit(_work)(x, ids), _expected(x, ids))
+        expected = oracle.segment_sum(oracle.gather(x[:9], ids[::-1]), ids, 40)
+        assert_close(js.propagate(x[:9], ids[::-1], ids, 40), expected)
         assert "stablehlo.sort" in jax.jit(lambda x, i: js.segment_sum(x, i, 40)).lower(x, ids).as_text()
 
 

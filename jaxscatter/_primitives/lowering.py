@@ -74,7 +74,7 @@ def execute(program: Program, operands: Operands, site: Site) -> list[Array]:
         return [jnp.where(hits(added, alone, run), run(added, alone)[0], operands.initials[0])]
     if implementation.name == "xla":
         _record(Step(program, site, implementation, None))
-        return _xla.execute(program, operands, ordered=any(ordered))
+        return _xla.execute(program, operands, ordered)
     count = len(program.outputs)
     if program.row_axes is not None and count > 1:
         # Each output of a row program wants its own order of elements and its own loop nest.

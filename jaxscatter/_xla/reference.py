@@ -16,8 +16,8 @@ from jaxscatter._xla.indexing import Lookup, Spread
 from jaxscatter._xla.runs import Runs
 
 
-def execute(program: Program, operands: Operands, ordered: bool = False) -> list[Array]:
-    """With `ordered`, the values of a row program are combined in a fixed order before they are scattered."""
+def execute(program: Program, operands: Operands, ordered: Sequence[bool] = ()) -> list[Array]:
+    """The values for the `ordered` outputs of a row program are combined in a fixed order before they are scattered."""
     everywhere = tuple(range(len(program.grid)))
     live = indexing.live(program, operands.ids, program.guards)
     blocks = [
@@ -26,15 +26,14 @@ def execute(program: Program, operands: Operands, ordered: bool = False) -> list
     ]
     body = functools.partial(masking.run, program.body)
     results = _over_grid(body, program.grid, [live, *blocks])
-    if ordered:
-        results = [
-            Runs(program, operands.ids, output).collapse(x.astype(output.accumulator))
-            for output, x in zip(program.outputs, results, strict=True)
-        ]
-    return [
-        _write(program, operands.ids, output, Spread(values.astype(output.accumulator), everywhere), live, initial)
-        for output, values, initial in zip(program.outputs, results, operands.initials, strict=True)
-    ]
+    written = []
+    for number, (output, values, initial) in enumerate(zip(program.outputs, results, operands.initials, strict=True)):
+        values, wanted = values.astype(output.accumulator), live
+        if ordered and ordered[number]:
+            # A run's total may come to lie on a skipped element, whose own value is out of it by then.
+            values, wanted = Runs(program, operands.ids, output).collapse(values), indexing.live(program, (), ())
+        written.append(_write(program, operands.ids, output, Spread(values, everywhere), wanted, initial))
+    return written
 
 
 def _read(program: Program, ids: Sequence[Array], spec: Input, x: Array, dtype: Any) -> Spread:
