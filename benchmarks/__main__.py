@@ -14,7 +14,7 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 import jax
 import jax.numpy as jnp
-from absl import app, flags
+from absl import app, flags, logging
 
 import jaxscatter as js
 from benchmarks import graphs, linalg, maps, products, race, reductions, reproducible, sums
@@ -54,6 +54,7 @@ def _row(case: race.Case, result: race.Result) -> list[str]:
 
 
 def main(_: Sequence[str]) -> None:
+    logging.set_verbosity(logging.WARNING)
     cases = [case for case in CASES if re.search(_ONLY.value, case.name)]
     if not cases:
         sys.exit(f"--only={_ONLY.value} matches none of:\n" + "\n".join(case.name for case in CASES))

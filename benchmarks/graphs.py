@@ -71,9 +71,9 @@ def edge_dot() -> Race:
     return Race((x, x + 1, senders, receivers), js.edge_dot, lambda a, b, s, r: (a[s] * b[r]).sum(-1))
 
 
-def relations(backward: bool) -> Race:
-    path = inputs.real("wn18rr.npz")
-    ids = np.load(path)["train"][:, 1].copy() if path else inputs.ids("power law", 86_835, 11)
+def relations(backward: bool, count: int = 11) -> Race:
+    path = inputs.real("wn18rr.npz") if count == 11 else None
+    ids = np.load(path)["train"][:, 1].copy() if path else inputs.ids("unsorted", 86_835, count)
 
     def timed(product):
         if backward:
@@ -84,9 +84,9 @@ def relations(backward: bool) -> Race:
         every = jnp.einsum("kij,ej->eki", m, x, precision="highest")
         return (every * jax.nn.one_hot(ids, len(m))[..., None]).sum(1)
 
-    args = inputs.normal(11, 32, 32), ids, *(inputs.normal(ids.size, 32, seed=seed) for seed in range(1 + backward))
+    args = inputs.normal(count, 32, 32), ids, *(inputs.normal(ids.size, 32, seed=seed) for seed in range(1 + backward))
     stock = timed(lambda m, ids, x: jnp.einsum("eij,ej->ei", m[ids], x, precision="highest"))
-    return Race(args, timed(js.gather_mv), stock, timed(one_hot))
+    return Race(args, timed(js.gather_mv), stock, timed(one_hot) if count == 11 else None)
 
 
 CASES = [
@@ -95,5 +95,6 @@ CASES = [
     Case("propagate, Segments of sorted receivers", presorted, cpu=18, gpu=1),
     Case("edge_dot", edge_dot),
     Case("gather_mv, 11 relations, 32×32", partial(relations, False)),
-    Case("gather_mv, gradient", partial(relations, True), cpu=4, gpu=1),
+    Case("gather_mv, 4,000 matrices, 32×32", partial(relations, False, 4000)),
+    Case("gather_mv, 11 relations, gradient", partial(relations, True), cpu=4, gpu=1),
 ]

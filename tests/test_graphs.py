@@ -8,7 +8,7 @@ import pytest
 import jaxscatter as js
 from tests import oracle
 from tests.gpu_checks import compile_for_gpu
-from tests.helpers import assert_close, is_good, padded_ids, values, wide
+from tests.helpers import assert_close, is_good, padded_ids, schedules, values, wide
 
 E, SENDERS, N = 150, 12, 20
 
@@ -96,6 +96,20 @@ def test_half_precision_views_and_vmap_in_every_mode(implementation, random, mod
     assert_close(batched(weights), np.array([_propagate(x[::-1, 8:], senders, receivers, w, "sum") for w in weights]))
 
 
+@pytest.mark.parametrize("mode", [{}, {"deterministic": True}, {"order_independent": True}], ids=str)
+def test_vmap_over_the_senders_alone(implementation, random, mode):
+    senders, receivers, x = padded_ids(random, (3, E), SENDERS), padded_ids(random, E, N), values(random, (SENDERS, 16))
+    batched = jax.vmap(lambda s: js.propagate(x, s, js.Segments(receivers, N), **mode))
+    assert_close(batched(senders), np.array([_propagate(x, s, receivers, np.ones(E), "sum") for s in senders]))
+
+
+def test_many_matrices_are_visited_in_turn(native, random):
+    ids, matrices, x = padded_ids(random, 3000, 300), values(random, (300, 32, 30)), values(random, (3000, 30))
+    assert schedules(js.gather_mv, matrices, ids, x) == ["by_table"]
+    expected = np.einsum("eij,ej->ei", oracle.gather(matrices, ids), x)
+    assert_close([js.gather_mv(matrices, each, x) for each in (ids, js.Segments(ids, 300))], [expected] * 2)
+
+
 def test_no_weights_integers_and_a_table_of_bags(implementation):
     table, bags = jnp.array([[1, 2], [4, 8]]), np.array([[0, 1, 1], [1, -1, -1], [-1, -1, -1]])
     owners = np.arange(3)[:, None]
@@ -104,9 +118,11 @@ def test_no_weights_integers_and_a_table_of_bags(implementation):
     assert js.propagate(table, bags, owners, op="min", fill_value=-1).tolist() == [[1, 2], [4, 8], [-1, -1]]
 
 
-def test_the_gradient_of_a_rounded_maximum_finds_its_edge(implementation):
-    x, weights = jnp.array([1.0078125, 0.5], jnp.bfloat16), jnp.array([1.0078125, 1], jnp.bfloat16)
-    assert jax.grad(lambda x: js.propagate(x, [0, 1], [0, 0], 1, weights, "max")[0])(x).tolist() == [1.0078125, 0]
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_the_gradient_of_a_rounded_maximum_finds_its_edge(implementation, dtype):
+    above_one = 1 + float(jnp.finfo(dtype).eps)
+    x, weights = jnp.array([above_one, 0.5], dtype), jnp.array([above_one, 1], dtype)
+    assert jax.grad(lambda x: js.propagate(x, [0, 1], [0, 0], 1, weights, "max")[0])(x).tolist() == [above_one, 0]
 
 
 def test_the_gpu_kernels_of_a_gradient(check_kernels, random):

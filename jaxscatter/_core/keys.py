@@ -30,7 +30,7 @@ def index_type(count: int) -> np.dtype:
 class Keys:
     """How the elements of a row program are numbered for sorting.
 
-    The *sorted axes* are those element axes along which the output's ids vary or that the output lacks, and an
+    The *sorted axes* are those element axes along which any ids vary or that the output lacks, and an
     element's number is its place among them. Its *key* counts through the sorted axes that the output `kept`, and then
     through the ids. The other element axes, the `batch`, share one order.
     """
@@ -47,9 +47,8 @@ class Keys:
 
     @property
     def batch(self) -> list[int]:
-        ids = [self.layout.ids[slot] for slot in self.slots]
         kept = [axis for axis in self.layout.element_axes if self._output.strides[axis]]
-        return [axis for axis in kept if not any(access.strides[axis] for access in ids)]
+        return [axis for axis in kept if not any(access.strides[axis] for access in self.layout.ids)]
 
     @property
     def axes(self) -> list[int]:

@@ -2,8 +2,8 @@
 
 from jaxscatter._cpu.grouped import grouped
 from jaxscatter._cpu.lanes import element_of, lanes
-from jaxscatter._cpu.sweep import sweep
+from jaxscatter._cpu.sweep import by_table, sweep
 
-SCHEDULES = {"sweep": sweep, "grouped": grouped, "lanes": lanes}
+SCHEDULES = {"sweep": sweep, "by_table": by_table, "grouped": grouped, "lanes": lanes}
 
 __all__ = ["SCHEDULES", "element_of"]

@@ -4,13 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+import jax.numpy as jnp
 from jax import Array
 
+from jaxscatter._core.dtypes import INT32, INT64
+from jaxscatter._core.keys import in_range
 from jaxscatter._core.layout import Layout
 from jaxscatter._core.program import Operands
+from jaxscatter._cpu import sort
 from jaxscatter._cpu.builder import Integer, Pointer, Value, Variable
 from jaxscatter._cpu.copies import Copies
-from jaxscatter._cpu.frame import RUN, Frame, Point
+from jaxscatter._cpu.frame import RUN, Frame, Point, task_count
 from jaxscatter._cpu.tiles import Rows, read
 
 # Elements between two looks for a run of one id. A look at every element would be mispredicted on short runs.
@@ -34,10 +38,26 @@ def sweep(layout: Layout, operands: Operands) -> list[Array]:
     return frame.call()
 
 
-class _Stretch:
-    """Elements that are consecutive along the last element axis, up to `end`."""
+def by_table(layout: Layout, operands: Operands) -> list[Array]:
+    """Stores the rows of elements in the order of their only ids, so that each large row of a table is fetched once."""
+    (ids,), (spec,) = operands.ids, layout.program.ids
+    # A grouping that came from the caller might leave an element out, and its row unwritten.
+    keys = jnp.where(in_range(ids, spec.bound), ids.astype(INT32), -1).reshape(-1)
+    frame = Frame(layout, operands, layout.lane_axis, [sort.group(keys, spec.bound).order])
+    rows = Rows(frame)
+    for task in frame.kernel.phase(task_count(frame.work())):
+        start, stop = task.share(frame.grid[0])
+        _Stretch(frame, rows, lambda rank: [frame.extras[0][rank].convert(INT64)], stop, scattered=True).store(start)
+    return frame.call()
 
-    def __init__(self, frame: Frame, rows: Rows, element: Callable[[Integer], Point], end: Value) -> None:
+
+class _Stretch:
+    """Elements that are consecutive along the last element axis, up to `end`, unless they are `scattered`."""
+
+    def __init__(
+        self, frame: Frame, rows: Rows, element: Callable[[Integer], Point], end: Value, scattered: bool = False
+    ) -> None:
+        self._scattered = scattered
         self._frame, self._kernel, self._rows, self._element, self._end = frame, frame.kernel, rows, element, end
 
     def _visit(self, i: Integer) -> tuple[Point, list[Value], Value, Value]:
@@ -48,7 +68,8 @@ class _Stretch:
     def _prefetch(self, i: Integer, sums: Pointer | None = None) -> None:
         layout = self._frame.layout
         wanted = [
-            bool(access.lookups) and layout.row_size(access) * access.dtype.itemsize >= _PREFETCHED_ROW
+            bool(access.lookups) != self._scattered
+            and layout.row_size(access) * access.dtype.itemsize >= _PREFETCHED_ROW
             for access in (*layout.inputs, *layout.outputs)
         ]
         element, found, offset, _ = self._visit(self._kernel.min(i + _AHEAD, self._end - 1))

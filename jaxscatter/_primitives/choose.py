@@ -22,6 +22,8 @@ _CACHED_BYTES = 1 << 20
 _WIDE_ROW_BYTES = 64
 # From this size a row is better summed in registers than updated in even the nearest cache.
 _HUGE_ROW_BYTES = 2048
+# Reading a row in the order of a table pays if that row is this many times what is then written out of order.
+_FAR_LARGER = 16
 # A body of more operations is worth one element to a lane, even if the results are then added one by one.
 _LIGHT_BODY = 6
 # Past this side XLA's blocked matrix products are the faster.
@@ -112,6 +114,8 @@ def on_cpu(layout: Layout) -> Choice:
     ):
         return Choice("lanes", "rows of one item, so one element in each SIMD lane")
     if not layout.accumulates(0):
+        if _rereads_a_large_table(layout):
+            return Choice("by_table", "many large matrices, so the elements are grouped by matrix")
         return Choice("sweep", "no two elements meet; lanes along the row")
     keys, row_bytes = Keys(layout), _row_bytes(layout)
     contiguous = layout.lane_axis is not None and all(
@@ -128,6 +132,25 @@ def on_cpu(layout: Layout) -> Choice:
         ) * spec.accumulator.itemsize >= _HUGE_ROW_BYTES:
             return Choice("grouped", "wide rows, worth sorting the ids for")
     return Choice("sweep", "narrow rows or a small result, so no sort")
+
+
+def _rereads_a_large_table(layout: Layout) -> bool:
+    """Whether elements read rows that are large, far larger than what they write, and too many for the cache."""
+    output, (bounds, count) = layout.outputs[0], ([ids.bound for ids in layout.program.ids], layout.elements)
+    if (
+        len(bounds) != 1
+        or layout.element_rank != 1
+        or output.lookups
+        or not output.dense
+        or not 2 * bounds[0] <= count < 2**31
+    ):
+        return False
+    return layout.ids[0].size == count and any(
+        access.lookups
+        and access.nbytes > _CACHED_BYTES
+        and layout.row_size(access) >= _FAR_LARGER * layout.row_size(output)
+        for access in layout.inputs
+    )
 
 
 def _operations(program: Program) -> int:

@@ -75,7 +75,7 @@ def _of_extreme(program: Program, operands: Operands, dots: Operands, result: Ar
 
 def _rounded(x: Array, output: Output) -> Array:
     """A value as the output would hold it. XLA may drop a pair of casts, but not this."""
-    x = x.astype(output.accumulator)
+    x = lax.stop_gradient(x).astype(output.accumulator)
     if output.dtype == output.accumulator:
         return x
     if output.dtype == jnp.bfloat16:
