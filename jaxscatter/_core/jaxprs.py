@@ -86,7 +86,7 @@ def prune(body: ClosedJaxpr, wanted: tuple[bool, ...]) -> tuple[ClosedJaxpr, tup
 
 def equations(jaxpr: Any) -> Iterator[JaxprEqn]:
     """Every equation, those of nested jaxprs included."""
-    for eqn in compat.closed(jaxpr).jaxpr.eqns:
+    for eqn in jaxpr.eqns:
         yield eqn
         for inner in inner_jaxprs(eqn):
             yield from equations(inner)

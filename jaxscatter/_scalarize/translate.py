@@ -216,7 +216,7 @@ def _while(builder: Builder, eqn: JaxprEqn, args: list[Value]) -> Sequence[Value
 def _cost(body: Any) -> int:
     """Roughly how many scalar operations a jaxpr takes, with its loops unrolled."""
     total = 0
-    for eqn in compat.closed(body).jaxpr.eqns:
+    for eqn in body.eqns:
         inner = sum(map(_cost, jaxprs.inner_jaxprs(eqn))) * eqn.params.get("length", 1)
         total += inner or sum(getattr(var.aval, "size", 1) for var in eqn.outvars)
     return total
