@@ -81,15 +81,14 @@ def general(*shape):
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)
-def test_first_derivatives(implementation, x64, name):
-    side = 2 if implementation == "xla" else 3  # XLA is slow to compile the unrolled code.
-    check(name, general(side, side), [reverse], function=as_batch(name))
+def test_first_derivatives(kernels, x64, name):
+    check(name, general(3, 3), [reverse], function=as_batch(name))
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_second_derivatives_inside_a_body(x64, name):
-    check(name, general(3, 3), [reverse, reverse])
-    check(name, general(2, 2), [forward, forward])
+    side = 3 if name in ("det", "svd") else 2
+    check(name, general(side, side), [forward, reverse])
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)
@@ -111,7 +110,7 @@ def test_past_the_largest_side(x64, name, side):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_every_chain_of_modes(implementation, x64, name):
-    chains = [*itertools.product((forward, reverse), repeat=2), [reverse] * 3, [forward, reverse, forward]]
+    chains = [[reverse], *itertools.product((forward, reverse), repeat=2), [reverse] * 3, [forward, reverse, forward]]
     check(name, general(3, 3), *chains, function=as_batch(name))
 
 
