@@ -163,13 +163,13 @@ def seeds(quick, slow):
     )
 
 
-@seeds([(0, 1), (1, 0)], slow=60)
+@seeds([(1, 1), (6, 1)], slow=60)
 def test_values_and_derivatives(implementation, seed, depth):
     function, x, expected = problem(seed, depth)
     assert_close(jax.jit(lambda x: function(x))(x), expected, 1e-9)
 
 
-@seeds([(1, 0)], slow=20)
+@seeds([(6, 1)], slow=20)
 def test_through_the_gpu_checks(check_kernels, seed, depth):
     function, x, expected = problem(seed, depth)
     check_kernels(function, x, expected=expected, rtol=1e-8, atol=1e-8, allow_spills=True)
