@@ -9,6 +9,8 @@ import numpy as np
 import jaxscatter as js
 from tests.gpu_checks import check_gpu
 
+# For a reference that runs once on a few elements, where optimising takes longer than it saves.
+jit_once = functools.partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})
 check_kernels = functools.partial(check_gpu, interpreted=lambda: js.options(implementation="interpret"), atol=1e-4)
 
 

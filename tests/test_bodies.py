@@ -16,7 +16,7 @@ from jaxscatter._scalarize import arrays
 from tests import body_cases
 from tests.body_cases import ELEMENTS, GROUPS
 from tests.gpu_checks import compile_for_gpu
-from tests.helpers import assert_close, values, wide
+from tests.helpers import assert_close, jit_once, values, wide
 from tests.test_cpu_kernels import pretend  # noqa: F401
 
 
@@ -45,7 +45,7 @@ def prepared(name):
     cases, operands = GROUPS[name]
     body, args = packed(cases), operands(np.random.default_rng(0))
     with jax.default_matmul_precision("highest"):
-        return body, args, jax.device_get(jax.jit(jax.vmap(body))(*args))
+        return body, args, jax.device_get(jit_once(jax.vmap(body))(*args))
 
 
 def wide_types(name):
@@ -60,7 +60,7 @@ def groups(*quick, compat=()):
 
 
 @groups(
-    *("elementary-float32", "exact-bfloat16", "int8", "uint64", "bool"),
+    *("elementary-float32", "int8", "bool"),
     *("algebra", "moves", "indexing", "tables", "control", "transforms"),
     compat=("indexing", "control"),
 )
@@ -102,7 +102,7 @@ def test_the_hot_functions_through_the_gpu_checks(check_kernels, random):
     check_kernels(js.map(body), x, y, expected=jax.jit(body)(x, y), atol=1e-6)
 
 
-def test_a_table_that_is_an_operand(implementation):
+def test_a_table_that_is_an_operand(kernels):
     def body(table, knots, *args):
         return packed(body_cases.lookups(table, knots))(*args)
 

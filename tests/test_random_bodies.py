@@ -9,7 +9,7 @@ import pytest
 from jax import lax
 
 import jaxscatter as js
-from tests.helpers import assert_close
+from tests.helpers import assert_close, jit_once
 
 ELEMENTS, WIDTH, VERTICES = 19, 3, 7
 # Makes a tie, at which two roundings could take different branches, as good as impossible.
@@ -153,7 +153,7 @@ def problem(seed, depth):
     def reference(x):
         return jax.vmap(functools.partial(body, bounded_loop))(x[ids], k)
 
-    return functools.partial(derivatives, ours), x, jax.jit(functools.partial(derivatives, reference))(x)
+    return functools.partial(derivatives, ours), x, jit_once(functools.partial(derivatives, reference))(x)
 
 
 def seeds(quick, slow):
@@ -163,13 +163,13 @@ def seeds(quick, slow):
     )
 
 
-@seeds([(1, 1), (6, 1)], slow=60)
+@seeds([(1, 1)], slow=60)
 def test_values_and_derivatives(implementation, seed, depth):
     function, x, expected = problem(seed, depth)
-    assert_close(jax.jit(lambda x: function(x))(x), expected, 1e-9)
+    assert_close(jit_once(lambda x: function(x))(x), expected, 1e-9)
 
 
-@seeds([(6, 1)], slow=20)
+@seeds([(2, 0)], slow=20)
 def test_through_the_gpu_checks(check_kernels, seed, depth):
     function, x, expected = problem(seed, depth)
     check_kernels(function, x, expected=expected, rtol=1e-8, atol=1e-8, allow_spills=True)

@@ -146,7 +146,7 @@ class Scratch:
     def put(self, leading: Sequence[Index], values: np.ndarray) -> None:
         for rest in np.ndindex(values.shape):
             offset = linear(self._builder, (*leading, *rest), row_major(self._shape))
-            for memory, part in zip(self._parts, scalars.parts(values[rest]), strict=True):
+            for memory, part in zip(self._parts, scalars.parts(values.item(rest)), strict=True):
                 self._builder.put(memory, offset, part)
 
     def table(self) -> Table:
@@ -183,7 +183,7 @@ def _static(starts: Sequence[Index]) -> list[Index]:
     return [(int(i.detail) if i.known else i) if isinstance(i, Node) else i for i in starts]
 
 
-def _placements(starts: Sequence[Index], sizes: Shape, shape: Shape) -> Iterator[tuple[Node | None, Any]]:
+def _placements(starts: Sequence[Index], sizes: Shape, shape: Shape) -> Iterator[tuple[Any, Any]]:
     """Every place where a slice can lie, with the test that it lies there (None if it must)."""
     choices = [
         [(start.eq(i), i) for i in range(length - size + 1)] if isinstance(start, Node) else [(None, start)]

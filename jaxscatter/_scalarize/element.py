@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -173,7 +174,7 @@ class _Found:
         self.true = element._builder.constant(True, BOOL)
         nodes = iter(found)
         self._ids, self._good = ([arrays.array(nodes, ids.block_shape) for ids in layout.ids] for _ in range(2))
-        present = (functools.reduce(Node.__or__, self._all_good(guard).flat) for guard in layout.program.guards)
+        present = (functools.reduce(operator.or_, self._all_good(guard).flat) for guard in layout.program.guards)
         self.live = functools.reduce(Node.__and__, present, self.true)
 
     def _all_good(self, slots: Sequence[int]) -> np.ndarray:

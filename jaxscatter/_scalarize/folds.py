@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -24,9 +25,9 @@ OPERATIONS: dict[str, tuple[Combine, Callable[[np.dtype], Any]]] = {
     "prod": (scalars.mul, lambda dtype: 1),
     "max": (scalars.maximum, MAX.empty),
     "min": (scalars.minimum, MIN.empty),
-    "and": (Node.__and__, lambda dtype: ~dtype.type(0)),
-    "or": (Node.__or__, lambda dtype: 0),
-    "xor": (Node.__xor__, lambda dtype: 0),
+    "and": (operator.and_, lambda dtype: ~dtype.type(0)),
+    "or": (operator.or_, lambda dtype: 0),
+    "xor": (operator.xor, lambda dtype: 0),
 }
 
 
@@ -90,7 +91,7 @@ def dot(builder: Builder, aval: Any, x: np.ndarray, y: np.ndarray, dimension_num
     )
     arrays.check_size(aval.shape)
     arrays.check_operations(builder.count + aval.size * left.shape[-1])
-    total, times = ("or", Node.__and__) if aval.dtype == BOOL else ("sum", scalars.mul)
+    total, times = ("or", operator.and_) if aval.dtype == BOOL else ("sum", scalars.mul)
     pairs = (pair for rows, columns in zip(left, right, strict=True) for pair in itertools.product(rows, columns))
     return arrays.array((_fold(builder, total, aval.dtype, list(map(times, *pair))) for pair in pairs), aval.shape)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -113,7 +114,7 @@ def regroup_bits(x: np.ndarray, source: np.dtype, aval: Any) -> np.ndarray:
         pieces = [(item >> shift).convert(narrow) for item in bits for shift in shifts]
     else:
         groups = ([next(bits).convert(wide) << shift for shift in shifts] for _ in range(aval.size))
-        pieces = [functools.reduce(Node.__or__, group) for group in groups]
+        pieces = [functools.reduce(operator.or_, group) for group in groups]
     return arrays.array((scalars.bitcast(piece, piece.dtype, aval.dtype) for piece in pieces), aval.shape)
 
 
@@ -150,7 +151,7 @@ def _slices(
     indexed: Shape,
     batched: dict[int, int],
     mode: Any,
-) -> Iterator[tuple[Shape, list[Index], Node]]:
+) -> Iterator[tuple[Any, list[Index], Node]]:
     """For each index vector of a gather or a scatter: its place, where its slice starts, and whether it counts."""
     for place in np.ndindex(indices.shape[:-1]):
         starts: list[Index] = [place[batched[axis]] if axis in batched else 0 for axis in range(len(shape))]
@@ -158,7 +159,7 @@ def _slices(
         for axis, start in zip(indexed, indices[place], strict=True):
             starts[axis], inside = _clamped(start, shape[axis] - sizes[axis])
             counts &= inside
-        yield place, starts, counts | (mode == lax.GatherScatterMode.CLIP)
+        yield (*place, ...), starts, counts | (mode == lax.GatherScatterMode.CLIP)
 
 
 def gather(builder: Builder, aval: Any, x: Value, indices: Value, **params: Any) -> Value:
@@ -174,7 +175,7 @@ def gather(builder: Builder, aval: Any, x: Value, indices: Value, **params: Any)
         if params["mode"] == lax.GatherScatterMode.FILL_OR_DROP:
             fill = scalars.constant(builder, aval.dtype.type(params["fill_value"]), aval.dtype)
             values = arrays.elementwise(functools.partial(scalars.select, counts, if_false=fill), values)
-        slices[(*place, ...)] = values.reshape(slices.shape[len(place) :])
+        slices[place] = values.reshape(slices[place].shape)
     return result
 
 
@@ -196,5 +197,5 @@ def scatter(
     for place, starts, counts in _slices(
         builder, held(indices), x.shape, sizes, numbers.scatter_dims_to_operand_dims, batched, params["mode"]
     ):
-        arrays.update(builder, result, starts, slices[(*place, ...)].reshape(sizes), combine, counts)
+        arrays.update(builder, result, starts, slices[place].reshape(sizes), combine, counts)
     return result

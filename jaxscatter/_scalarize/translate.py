@@ -84,8 +84,8 @@ def _dispatch(builder: Builder, eqn: JaxprEqn, args: list[Value]) -> Sequence[Va
     if name in _CONTROL:
         return _CONTROL[name](builder, eqn, args)
     if name in moves.HELD:
-        for var in eqn.outvars:
-            arrays.check_size(var.aval.shape)
+        for aval in _avals(eqn.outvars):
+            arrays.check_size(aval.shape)
         return moves.HELD[name](*map(held, args), **params)
     if name in folds.ORDERINGS:
         return folds.ORDERINGS[name](builder, *map(held, args), **params)
@@ -96,9 +96,9 @@ def _dispatch(builder: Builder, eqn: JaxprEqn, args: list[Value]) -> Sequence[Va
 
 def _single(builder: Builder, eqn: JaxprEqn, args: list[Value]) -> Value | None:
     """The result of a primitive that has one, or None if there is no rule for it."""
-    name, params, aval = eqn.primitive.name, eqn.params, eqn.outvars[0].aval
+    name, params, aval = eqn.primitive.name, eqn.params, _avals(eqn.outvars)[0]
     if name == "bitcast_convert_type" and aval.shape != args[0].shape:
-        return moves.regroup_bits(held(args[0]), eqn.invars[0].aval.dtype, aval)
+        return moves.regroup_bits(held(args[0]), _avals(eqn.invars)[0].dtype, aval)
     if function := _scalar_rule(builder, eqn):
         if any(map(arrays.is_large, args)) or aval.size > arrays.MAX_ITEMS:
             return arrays.derived(
@@ -142,11 +142,11 @@ def _update_rule(builder: Builder, eqn: JaxprEqn) -> Callable[[Scalar, Scalar], 
 
 def _scalar_rule(builder: Builder, eqn: JaxprEqn) -> Callable[..., Scalar] | None:
     """The function of scalars that an elementwise primitive applies."""
-    name, params, dtype = eqn.primitive.name, eqn.params, eqn.outvars[0].aval.dtype
+    name, params, dtype = eqn.primitive.name, eqn.params, _avals(eqn.outvars)[0].dtype
     if not eqn.invars:
         return None
-    source = eqn.invars[0].aval.dtype
-    dtypes = [widened(var.aval.dtype) for var in eqn.invars]
+    source = _avals(eqn.invars)[0].dtype
+    dtypes = [widened(aval.dtype) for aval in _avals(eqn.invars)]
     if name == "convert_element_type":
         return lambda x: x if source == dtype else scalars.convert(x, dtype)
     if name == "bitcast_convert_type":
