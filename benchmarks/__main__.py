@@ -2,23 +2,15 @@
 
 from __future__ import annotations
 
-import os
 import re
-import subprocess
 import sys
 from collections.abc import Sequence
 
-# PyTorch's idle threads would otherwise spin through the next contender's turn, and JAX would take all of a GPU.
-os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
-os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-
-import jax
 import jax.numpy as jnp
 from absl import app, flags
 
 import jaxscatter as js
 from benchmarks import graphs, linalg, maps, products, race, reductions, reproducible, sums
-from jaxscatter._cpu import machine
 
 _ONLY = flags.DEFINE_string("only", "", "Run the cases whose name matches this regular expression.")
 _ROUNDS = flags.DEFINE_integer("rounds", 15, "How many turns each contender takes.", lower_bound=1)
@@ -26,12 +18,6 @@ _PEERS = flags.DEFINE_boolean("peers", True, "Race the other libraries that are 
 
 CASES = [case for module in (sums, products, maps, linalg, reductions, reproducible, graphs) for case in module.CASES]
 _COLUMNS = ("Work", "Ours, ms", "Stock JAX", "Target", "Rewrite", "Peers", "Bytes alone", "Compile, s", "Scratch, MB")
-
-
-def _heading() -> str:
-    device = jax.devices()[0].device_kind if race.on_gpu() else f"{machine.host().cpu}, {machine.threads()} threads"
-    commit = subprocess.run("git describe --always --dirty", shell=True, capture_output=True, text=True).stdout.strip()
-    return f"{device}; JAX {jax.__version__}; commit {commit or 'unknown'}. Each ratio is that time divided by ours."
 
 
 def _row(case: race.Case, result: race.Result) -> list[str]:
@@ -58,7 +44,7 @@ def main(_: Sequence[str]) -> None:
     if not cases:
         sys.exit(f"--only={_ONLY.value} matches none of:\n" + "\n".join(case.name for case in CASES))
     js.segment_sum(jnp.ones(2, int), jnp.zeros(2, int), 1)  # Loading the compilers is not any one kernel's cost.
-    print(_heading(), "", f"| {' | '.join(_COLUMNS)} |", "|---" + "|--:" * (len(_COLUMNS) - 1) + "|", sep="\n")
+    print(race.heading(), "", f"| {' | '.join(_COLUMNS)} |", "|---" + "|--:" * (len(_COLUMNS) - 1) + "|", sep="\n")
     for case in cases:
         print(f"| {' | '.join(_row(case, race.run(case.build(), _ROUNDS.value, _PEERS.value)))} |", flush=True)
 

@@ -9,6 +9,7 @@ import importlib.util
 import io
 import os
 import statistics
+import subprocess
 import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -16,6 +17,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+
+from jaxscatter._cpu import machine
 
 # A contender runs for about this long in each round, and at least once.
 _TURN_SECONDS = 0.03
@@ -61,6 +64,12 @@ class Result:
 
 def on_gpu() -> bool:
     return jax.default_backend() == "gpu"
+
+
+def heading() -> str:
+    device = jax.devices()[0].device_kind if on_gpu() else f"{machine.host().cpu}, {machine.threads()} threads"
+    commit = subprocess.run("git describe --always --dirty", shell=True, capture_output=True, text=True).stdout.strip()
+    return f"{device}; JAX {jax.__version__}; commit {commit or 'unknown'}. Each ratio is that figure divided by ours."
 
 
 def torch_peer(function: Callable[..., Any]) -> dict[str, Callable[..., Callable[[], Any]]]:

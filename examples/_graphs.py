@@ -33,6 +33,9 @@ class Graph(NamedTuple):
     def num_classes(self) -> int:
         return int(self.labels.max()) + 1
 
+    def describe(self) -> str:
+        return f"{self.num_nodes:,} nodes, {self.senders.size:,} edges, {self.num_classes} classes"
+
     def with_self_loops(self) -> "Graph":
         nodes = np.arange(self.num_nodes, dtype=np.int32)
         return self._replace(senders=np.append(self.senders, nodes), receivers=np.append(self.receivers, nodes))

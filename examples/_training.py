@@ -48,6 +48,16 @@ def accuracy(logits: Array, labels: Array) -> Array:
     return jnp.mean(logits.argmax(axis=1) == labels)
 
 
+def make_step(loss: Callable[..., Array], key: Array, learning_rate: float) -> Callable[..., Any]:
+    """One step of Adam on `loss(weights, key, *data)`. It returns the new weights, the new state and the loss."""
+
+    def step(weights: Weights, adam: Adam, *data: Any) -> tuple[Weights, Adam, Array]:
+        value, gradient = jax.value_and_grad(loss)(weights, jax.random.fold_in(key, adam.steps), *data)
+        return *adam.update(weights, gradient, learning_rate), value
+
+    return step
+
+
 def fit(
     loss: Callable[[Weights, Array], Array],
     validate: Callable[[Weights], Array],
@@ -62,16 +72,11 @@ def fit(
 
     Args:
         loss: of the weights and a key that is new in each epoch.
-        validate: the validation accuracy of the weights.
+        validate: a score of the weights, such as their accuracy, that is 1 at best.
     """
-
-    @jax.jit
-    def step(weights: Weights, adam: Adam) -> tuple[Weights, Adam, Array]:
-        value, gradient = jax.value_and_grad(loss)(weights, jax.random.fold_in(key, adam.steps))
-        return *adam.update(weights, gradient, learning_rate), value
-
+    step = jax.jit(make_step(loss, key, learning_rate))
     adam, validate = Adam.start(weights), jax.jit(validate)
-    best, best_score = weights, -1.0
+    best, best_score = weights, -float("inf")
     with trange(epochs, desc="Training", unit="epoch", disable=not progress) as bar:
         for _ in bar:
             weights, adam, value = step(weights, adam)

@@ -1,0 +1,170 @@
+"""The graph examples compute their formulas and learn, in one process or two, and the operations suit other libraries."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+pytest.importorskip("tqdm")  # `./run gpu` collects this module too, and installs nothing.
+pytest.importorskip("scipy")
+
+import _graphs
+import gat
+import jaxscatter as js
+import multihost
+import potential
+import rgcn
+
+
+def _python(*arguments):
+    command = [sys.executable, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=600, cwd=Path(__file__).parents[1])
+
+
+def test_attention_is_the_dense_formula(random):
+    model = gat.Model(_graphs.generate(num_nodes=350))
+    x, scorers = random.standard_normal((350, 2, 3), np.float32), random.standard_normal((2, 2, 3), np.float32)
+    adjacency = np.zeros((350, 350, 1))
+    adjacency[model.graph.receivers, model.graph.senders] = 1
+    as_sender, as_receiver = np.einsum("nhf,ehf->enh", x.astype(np.float64), scorers)
+    scores = as_receiver[:, None] + as_sender
+    powers = adjacency * np.exp(np.maximum(scores, 0.2 * scores))
+    expected = np.einsum("rsh,shf->rhf", powers / powers.sum(1, keepdims=True), x)
+    np.testing.assert_allclose(jax.jit(model.attend)(x, scorers, None), expected.reshape(350, 6), atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("example", "generate", "epochs", "least"),
+    [
+        (gat, lambda: _graphs.generate(num_nodes=700), 50, 0.8),  # Chance is 14%.
+        (
+            rgcn,
+            lambda: rgcn.generate(1000, 3, 8000),
+            60,
+            0.6,
+        ),  # Chance is 2%; rivals of the right kind cap it near 80%.
+        (potential, lambda: potential.generate(side=5), 100, 0.95),
+    ],
+    ids=["gat", "rgcn", "potential"],
+)
+def test_it_learns(example, generate, epochs, least):
+    assert example.Model(generate()).train(epochs, progress=False)[1] > least
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("example", "name", "least"), [(gat, "cora.npz", 80), (rgcn, "wn18rr.npz", 45), (potential, "villin_water.npz", 95)]
+)
+def test_as_a_script_on_real_data(real_data, example, name, least):
+    done = _python(example.__file__, "--data", real_data(name))
+    assert done.returncode == 0, done.stderr
+    assert f"{example.EPOCHS}/{example.EPOCHS}" in done.stderr and float(done.stdout.split()[-1].rstrip("%")) > least
+
+
+def test_the_pairs_are_those_of_the_nearest_images():
+    atoms = potential.generate(side=5)
+    offsets = atoms.positions[:, None].astype(np.float64) - atoms.positions
+    distances = np.linalg.norm(offsets - atoms.box * np.round(offsets / atoms.box), axis=2)
+    np.testing.assert_array_equal(atoms.pairs(5.0)[::-1], np.nonzero((distances > 0) & (distances <= 5)))
+
+
+@pytest.mark.parametrize(
+    ("example", "changes", "message"),
+    [
+        (rgcn, {"valid": np.ones((4, 2), int)}, r"valid in .* is int64\[4, 2\]"),
+        (rgcn, {"test": np.array([[0, -1, 2]])}, "test in .* holds -1"),
+        (rgcn, {"test": np.array([[0, 1, 2**40]])}, "number them without gaps"),
+        (potential, {"positions": np.full((512, 3), np.nan)}, "positions in .* three finite numbers"),
+        (potential, {"positions": np.zeros((512, 3))}, "two positions in .* coincide"),
+        (potential, {"atomic_numbers": np.ones(3, int)}, "for each of 512 atoms"),
+        (potential, {"box": np.ones(3)}, "box in .* 10.0 angstrom or more"),
+        (potential, {"positions": np.arange(1536).reshape(-1, 3) * 9, "box": np.full(3, 1e5)}, "give them in angstrom"),
+    ],
+)
+def test_bad_data_is_refused(tmp_path, example, changes, message):
+    np.savez(tmp_path / "data.npz", **example.generate()._asdict() | changes)
+    with pytest.raises(ValueError, match=message):
+        example.load(tmp_path / "data.npz")
+
+
+def test_a_script_says_what_is_wrong_with_its_data(tmp_path):
+    np.savez(tmp_path / "graph.npz", features=np.ones(3))
+    done = _python(rgcn.__file__, "--data", tmp_path / "graph.npz")
+    assert done.returncode == 1 and "lacks the arrays train, valid, test" in done.stderr
+    assert "Traceback" not in done.stderr
+
+
+def test_two_processes_reach_the_loss_of_one(tmp_path):
+    graph = _graphs.generate(num_nodes=350)
+    graph = graph._replace(senders=graph.senders[1:], receivers=graph.receivers[1:])  # An odd count needs padding.
+    np.savez(tmp_path / "graph.npz", **graph._asdict())
+    done = _python(multihost.__file__, "--data", tmp_path / "graph.npz", "--epochs=40")
+    assert done.returncode == 0, done.stderr
+    together, alone = ([float(x) for x in line.split(":")[1].split(",")] for line in done.stdout.splitlines()[-2:])
+    np.testing.assert_allclose(together, 2 * alone, rtol=1e-4)
+    assert alone[0] < 0.9 * np.log(graph.num_classes)
+
+
+@pytest.mark.parametrize(
+    ("script", "timeout", "message"),
+    [
+        ("import time; time.sleep(60)", 0.1, "did not finish"),
+        ("import sys, time; sys.exit(3) if '--process_id=1' in sys.argv else time.sleep(60)", 50, "a process failed"),
+    ],
+    ids=["hang", "failure"],
+)
+def test_the_launcher_leaves_no_process_behind(monkeypatch, tmp_path, script, timeout, message):
+    children, start = [], subprocess.Popen
+
+    def recorded(*args, **kwargs):
+        children.append(start(*args, **kwargs))
+        return children[-1]
+
+    (tmp_path / "worker.py").write_text(script)
+    monkeypatch.setattr(multihost, "__file__", str(tmp_path / "worker.py"))
+    monkeypatch.setattr(subprocess, "Popen", recorded)
+    with pytest.raises(SystemExit, match=message):
+        multihost.launch([], timeout)
+    assert len(children) == 2 and all(child.returncode not in (None, 0) for child in children)
+
+
+def test_inside_an_equinox_model_trained_with_optax():
+    eqx, optax = pytest.importorskip("equinox"), pytest.importorskip("optax")
+
+    class Attention(eqx.Module):
+        linear: eqx.nn.Linear
+
+        def __call__(self, x, senders, receivers):
+            x = jax.vmap(self.linear)(x)
+            attention = js.segment_softmax(js.edge_dot(x, x, senders, receivers), receivers)
+            return js.propagate(x, senders, receivers, weights=attention)
+
+    graph, optimizer = _graphs.generate(num_nodes=700).with_self_loops(), optax.adam(0.01)
+    inputs = graph.features.astype(np.float32), graph.senders, js.Segments(graph.receivers, graph.num_nodes)
+
+    @eqx.filter_jit
+    def step(model, state, inputs):
+        def loss(model):
+            logits = model(*inputs)
+            return optax.softmax_cross_entropy_with_integer_labels(logits, graph.labels)[graph.train_idx].mean(), logits
+
+        gradient, logits = eqx.filter_grad(loss, has_aux=True)(model)
+        updates, state = optimizer.update(gradient, state)
+        return eqx.apply_updates(model, updates), state, jnp.argmax(logits, axis=1)
+
+    model = Attention(eqx.nn.Linear(graph.features.shape[1], graph.num_classes, key=jax.random.key(0)))
+    state = optimizer.init(model)
+    for _ in range(30):
+        model, state, predicted = step(model, state, inputs)
+    assert np.mean((np.asarray(predicted) == graph.labels)[graph.test_idx]) > 0.6  # Chance is 14%.
+
+
+@pytest.mark.slow
+def test_the_training_benchmark_agrees_with_stock_jax():
+    done = _python("-m", "benchmarks.training", "--seconds=0")
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.count("| generated |") == 4
