@@ -1,11 +1,14 @@
 """What the graph examples have in common: the outline of a model, its training, and its command line."""
 
 import abc
+import itertools
+import math
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 import jax
+import jax.numpy as jnp
 from absl import app, flags
 from jax import Array
 
@@ -53,11 +56,11 @@ class Learner(abc.ABC):
 
 
 def glorot(key: Array, *shapes: tuple[int, ...]) -> tuple[Array, ...]:
-    """An array for each shape, of which the last two axes are those of a matrix."""
-    return tuple(
-        jax.nn.initializers.glorot_uniform(batch_axis=tuple(range(len(shape) - 2)))(part, shape)
-        for part, shape in zip(jax.random.split(key, len(shapes)), shapes, strict=True)
-    )
+    """Glorot and Bengio's (2010) uniform weights. The last two axes of each shape are those of a matrix."""
+    ends = list(itertools.accumulate(map(math.prod, shapes)))
+    # One draw for all, since each takes XLA a good part of a second to compile.
+    parts = jnp.split(jax.random.uniform(key, (ends[-1],), minval=-1), ends[:-1])
+    return tuple(math.sqrt(6 / sum(shape[-2:])) * x.reshape(shape) for x, shape in zip(parts, shapes, strict=True))
 
 
 def define_flags(arrays: Sequence[str], epochs: int) -> None:

@@ -92,9 +92,10 @@ class Model(_learner.Learner):
         self.by_type = js.Segments(self.edge_types, 2 * self.num_relations)
 
     def initial_weights(self, key: Array) -> Weights:
-        keys, square = jax.random.split(key), (WIDTH, WIDTH)
-        matrices = _learner.glorot(keys[0], (2 * self.num_relations, *square), square, (self.num_relations, *square))
-        return Weights(0.1 * jax.random.normal(keys[1], (self.num_entities, WIDTH)), *matrices)
+        count, square = self.num_relations, (WIDTH, WIDTH)
+        return Weights(
+            *_learner.glorot(key, (self.num_entities, WIDTH), (2 * count, *square), square, (count, *square))
+        )
 
     def encode(self, weights: Weights, receivers: Array | np.ndarray) -> Array:
         """A row for each entity: its own part, plus the mean of the messages of each type."""
