@@ -20,6 +20,9 @@ class Atoms(NamedTuple):
     residue: np.ndarray
     is_water: np.ndarray
 
+    def describe(self) -> str:
+        return f"{len(self.positions):,} atoms of {len(np.unique(self.atomic_numbers))} elements"
+
 
 def load(path: str | Path) -> Atoms:
     """Reads an .npz file with an array for each field of `Atoms`, or raises a ValueError that says what is wrong."""
@@ -35,22 +38,27 @@ def load(path: str | Path) -> Atoms:
     return Atoms(positions.astype(np.float32), box.astype(np.float32), numbers, residue, is_water != 0)
 
 
-def generate(side: int = 14, seed: int = 0) -> Atoms:
+def generate(side: int = 14, seed: int = 0, spacing: float = 3.4) -> Atoms:
     """A shaken lattice of oxygen atoms, which stand for water, around a ball of carbon."""
     sites = np.indices([side] * 3).reshape(3, -1).T + 0.5
-    positions = 3.4 * sites + np.random.default_rng(seed).uniform(-0.35, 0.35, sites.shape)
+    positions = spacing * sites + np.random.default_rng(seed).uniform(-0.35, 0.35, sites.shape)
     is_water = np.linalg.norm(sites - side / 2, axis=1) > side / 4
     numbers, residue = np.where(is_water, 8, 6).astype(np.int32), 2 * np.arange(len(sites), dtype=np.int32)
-    return Atoms(positions.astype(np.float32), np.full(3, 3.4 * side, np.float32), numbers, residue, is_water)
+    return Atoms(positions.astype(np.float32), np.full(3, spacing * side, np.float32), numbers, residue, is_water)
 
 
-def find_pairs(atoms: Atoms, cutoff: float) -> np.ndarray:
-    """Each pair within the cutoff, once, but for those that may be bonded: in one residue, or two adjacent ones."""
+def all_pairs(atoms: Atoms, cutoff: float) -> np.ndarray:
+    """A row for each pair within the cutoff, once."""
     if atoms.box.min() <= 2 * cutoff:
         raise ValueError(f"the box is {atoms.box.min():g} Å wide, and must be over twice the cutoff of {cutoff:g} Å")
     box = atoms.box.astype(np.float64)
     # A tiny negative coordinate wraps to the far face itself, which a second wrap takes to 0.
-    pairs = KDTree(atoms.positions % box % box, boxsize=box).query_pairs(cutoff, output_type="ndarray")
+    return KDTree(atoms.positions % box % box, boxsize=box).query_pairs(cutoff, output_type="ndarray")
+
+
+def find_pairs(atoms: Atoms, cutoff: float) -> np.ndarray:
+    """Like `all_pairs`, but for those that may be bonded: in one residue, or two adjacent ones."""
+    pairs = all_pairs(atoms, cutoff)
     apart = np.abs(np.diff(atoms.residue[pairs])[:, 0])
     return pairs[apart > np.where(atoms.is_water[pairs].any(1), 0, 1)].astype(np.int32)
 

@@ -17,63 +17,32 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from scipy.spatial import KDTree
 
-import _graphs
 import _learner
+import _molecules
 import jaxscatter as js
+from _molecules import Atoms
 
-CUTOFF = 4.5  # Lengths are in angstrom.
+CUTOFF = 4.5  # Lengths are in ångströms.
 SKIN = 0.5  # No atom moves by more than half of this, so one list of pairs serves every copy.
 TRAINING_COPIES = 8
 RADIAL, CHANNELS, WIDTH, LAYERS = 8, 4, 32, 2
 EPOCHS = 150
 
 
-class Atoms(NamedTuple):
-    """Atoms in a periodic box with right angles. The fields are also the names of the arrays in a file."""
-
-    positions: np.ndarray
-    atomic_numbers: np.ndarray
-    box: np.ndarray
-
-    def describe(self) -> str:
-        return f"{len(self.positions):,} atoms of {len(np.unique(self.atomic_numbers))} elements"
-
-    def pairs(self, within: float) -> np.ndarray:
-        """Senders and sorted receivers."""
-        box = self.box.astype(np.float64)
-        # A tiny negative coordinate wraps to the box's length itself, which the tree refuses.
-        half = KDTree(self.positions % box % box, boxsize=box).query_pairs(within, output_type="ndarray")
-        both = np.concatenate([half, half[:, ::-1]]).astype(np.int32)
-        return both[np.lexsort(both.T)].T.copy()
-
-
 def load(path: str | Path) -> Atoms:
-    """Reads an .npz file with an array for each field of `Atoms`, or raises a ValueError that says what is wrong."""
-    positions, numbers, box = _graphs.read_arrays(path, Atoms._fields)
-    if positions.shape[1:] != (3,) or positions.dtype.kind not in "iuf" or not np.isfinite(positions).all():
-        raise ValueError(f"positions in {path} must have three finite numbers for each atom")
-    if numbers.shape != positions.shape[:1] or numbers.dtype.kind not in "iu" or (numbers < 1).any():
-        raise ValueError(f"atomic_numbers in {path} must have a positive integer for each of {len(positions)} atoms")
-    least = 2 * (CUTOFF + SKIN)  # In a smaller box an atom would meet two images of another.
-    if box.shape != (3,) or box.dtype.kind not in "iuf" or not (np.isfinite(box) & (box >= least)).all():
-        raise ValueError(f"box in {path} must be three lengths of {least} angstrom or more")
-    atoms = Atoms(positions.astype(np.float32), numbers.astype(np.int32), box.astype(np.float32))
-    if atoms.pairs(0).size:
+    """Also refuses atoms that have no forces to learn, or forces with no direction."""
+    atoms = _molecules.load(path)
+    if not _molecules.all_pairs(atoms, CUTOFF + SKIN).size:
+        raise ValueError(f"no two positions in {path} are within {CUTOFF + SKIN} Å; give them in ångströms")
+    if _molecules.all_pairs(atoms, 0).size:
         raise ValueError(f"two positions in {path} coincide, modulo the box; list each atom once")
-    if not atoms.pairs(CUTOFF - SKIN).size:
-        raise ValueError(f"no two positions in {path} are within {CUTOFF - SKIN}; give them in angstrom")
     return atoms
 
 
-def generate(side: int = 8, seed: int = 0) -> Atoms:
-    """A shaken lattice of `side` cubed atoms, with the density and the elements of water."""
-    random, spacing = np.random.default_rng(seed), 2.15
-    lattice = np.indices((side,) * 3).reshape(3, -1).T
-    positions = spacing * lattice + random.uniform(-0.5, 0.5, lattice.shape)
-    numbers = random.choice(np.array([1, 1, 8], np.int32), len(lattice))
-    return Atoms(positions.astype(np.float32), numbers, np.full(3, side * spacing, np.float32))
+def generate(side: int = 8) -> Atoms:
+    """As many atoms in a volume as water has."""
+    return _molecules.generate(side, spacing=2.15)
 
 
 def envelope(distances: Array) -> Array:
@@ -99,7 +68,9 @@ class Model(_learner.Learner):
     def __init__(self, atoms: Atoms) -> None:
         self.atoms, self.num_atoms = atoms, len(atoms.positions)
         self.elements, self.species = np.unique(atoms.atomic_numbers, return_inverse=True)
-        self.pairs = atoms.pairs(CUTOFF + SKIN)
+        half = _molecules.all_pairs(atoms, CUTOFF + SKIN).astype(np.int32)
+        both = np.concatenate([half, half[:, ::-1]])
+        self.pairs = both[np.lexsort(both.T)].T  # In the order of the receivers, whose shells then lie side by side.
         self.senders, self.receivers = (js.Segments(ids, self.num_atoms) for ids in self.pairs)
         moves = np.random.default_rng(0).uniform(-1, 1, (TRAINING_COPIES + 2, self.num_atoms, 3))
         copies = (atoms.positions + SKIN / 2 / np.sqrt(3) * moves).astype(np.float32)

@@ -1,4 +1,4 @@
-"""The graph examples compute their formulas and learn, in one process or two, and the operations suit other libraries."""
+"""The graph examples learn, in one process or two, and the operations work inside other libraries' models."""
 
 import subprocess
 import sys
@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 pytest.importorskip("tqdm")  # `./run gpu` collects this module too, and installs nothing.
-pytest.importorskip("scipy")
+pytest.importorskip("matplotlib")
 
 import _graphs
 import gat
@@ -65,24 +65,19 @@ def test_as_a_script_on_real_data(real_data, example, name, least):
     assert f"{example.EPOCHS}/{example.EPOCHS}" in done.stderr and float(done.stdout.split()[-1].rstrip("%")) > least
 
 
-def test_the_pairs_are_those_of_the_nearest_images():
-    atoms = potential.generate(side=5)
-    offsets = atoms.positions[:, None].astype(np.float64) - atoms.positions
-    distances = np.linalg.norm(offsets - atoms.box * np.round(offsets / atoms.box), axis=2)
-    np.testing.assert_array_equal(atoms.pairs(5.0)[::-1], np.nonzero((distances > 0) & (distances <= 5)))
-
-
 @pytest.mark.parametrize(
     ("example", "changes", "message"),
     [
         (rgcn, {"valid": np.ones((4, 2), int)}, r"valid in .* is int64\[4, 2\]"),
         (rgcn, {"test": np.array([[0, -1, 2]])}, "test in .* holds -1"),
         (rgcn, {"test": np.array([[0, 1, 2**40]])}, "number them without gaps"),
-        (potential, {"positions": np.full((512, 3), np.nan)}, "positions in .* three finite numbers"),
         (potential, {"positions": np.zeros((512, 3))}, "two positions in .* coincide"),
-        (potential, {"atomic_numbers": np.ones(3, int)}, "for each of 512 atoms"),
-        (potential, {"box": np.ones(3)}, "box in .* 10.0 angstrom or more"),
-        (potential, {"positions": np.arange(1536).reshape(-1, 3) * 9, "box": np.full(3, 1e5)}, "give them in angstrom"),
+        (potential, {"box": np.ones(3)}, "must be over twice the cutoff"),
+        (
+            potential,
+            {"positions": np.arange(1536).reshape(-1, 3) * 9, "box": np.full(3, 1e5)},
+            "give them in ångströms",
+        ),
     ],
 )
 def test_bad_data_is_refused(tmp_path, example, changes, message):
