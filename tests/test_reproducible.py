@@ -218,7 +218,7 @@ def test_infinities_nan_overflow_and_subnormals(implementation):
     np.testing.assert_array_equal(total, np.float32([inf, -inf, nan, nan, inf, -inf, 0, 0, 2e-38, 0]))
 
 
-@pytest.mark.parametrize(("dtype", "bits"), [("float32", 60), ("float64", 91), ("bfloat16", 60), ("complex64", 60)])
+@pytest.mark.parametrize(("dtype", "bits"), [("float32", 49), ("float64", 98), ("bfloat16", 49), ("complex64", 49)])
 def test_the_same_bits_in_any_order_on_any_implementation_and_within_the_bound(x64, random, dtype, bits):
     ids = padded_ids(random, 600, 7)
     x = (wide(values(random, (600, 2), dtype)) * 2.0 ** random.integers(-60, 20, (600, 2))).astype(jnp.dtype(dtype))
@@ -231,8 +231,18 @@ def test_the_same_bits_in_any_order_on_any_implementation_and_within_the_bound(x
     for (segment, column), total in np.ndenumerate(wide(results[0]).real):
         addends = wide(x[ids == segment, column]).real
         exact = sum(map(Fraction, addends))
-        bound = len(addends) ** 2 * 2.0**-bits * abs(addends).max() + float(jnp.finfo(dtype).eps) * abs(exact)
+        bound = len(addends) * 2.0**-bits * abs(addends).max() + float(jnp.finfo(dtype).eps) * abs(exact)
         assert abs(Fraction(total) - exact) <= bound
+
+
+def test_the_ends_of_the_range_of_f64_and_a_long_segment(implementation, x64):
+    with js.options(order_independent=True):
+        x = np.array([1.5e308, 1.5e308, -1.5e308, 3e-308, 3e-308, -np.inf, 1e308, -np.inf, np.inf])
+        np.testing.assert_array_equal(
+            js.segment_sum(x, [0, 0, 0, 1, 1, 2, 2, 3, 3]), [1.5e308, 6e-308, -np.inf, np.nan]
+        )
+        almost_two = np.nextafter(np.float32(2), 0)
+        assert js.segment_sum(almost_two, np.zeros(2**15 - 1, int)) == np.float32(float(almost_two) * (2**15 - 1))
 
 
 def test_what_is_built_on_sums_is_order_independent_too(implementation, random):

@@ -276,7 +276,8 @@ class Kernel:
         dtype = next((x.dtype for x in operands[op == "select" :] if hasattr(x, "dtype")), INT64)
         args = [self.value(x, dtype) for x in operands]
         lanes = max(x.lanes for x in args)
-        x, *rest = args = [arg.widen(lanes) for arg in args]
+        # A test that all lanes share stays a scalar: as a branch it is cheaper than as a mask.
+        x, *rest = args = [arg if op == "select" and not i else arg.widen(lanes) for i, arg in enumerate(args)]
         floating, sign = dtype.kind == "f", "s" if dtype.kind == "i" else "u"
         if op == "select":
             return self.emit(f"select {', '.join(map(str, args))}", dtype, lanes)

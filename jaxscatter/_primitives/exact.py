@@ -1,7 +1,7 @@
 """Sums that do not depend on the order of their addends.
 
 Integer addition is associative, so each addend becomes a fixed-point number. Its unit follows from the segment's
-largest exponent and its count of addends, which do not depend on the order either. That takes three programs of
+largest magnitude and its count of addends, which do not depend on the order either. That takes three programs of
 integers and one that converts back, and they are the same on every implementation and under any sharding.
 """
 
@@ -17,7 +17,7 @@ import numpy as np
 from jax import Array, ShapeDtypeStruct, lax
 
 from jaxscatter._core import jaxprs
-from jaxscatter._core.dtypes import FLOAT32, INT32, INT64, part_type, signed, widened
+from jaxscatter._core.dtypes import FLOAT32, FLOAT64, INT32, INT64, part_type, signed, widened
 from jaxscatter._core.jaxprs import merge
 from jaxscatter._core.keys import index_type
 from jaxscatter._core.program import Along, By, Input, Operands, Output, Program, along, grid_axes, id_slots
@@ -25,13 +25,14 @@ from jaxscatter._core.reductions import MAX, SUM
 from jaxscatter._primitives.primitive import bind
 from jaxscatter._primitives.rewrites import only, restrict, then
 
-# The leading bit of the largest addend lies here, less the bits that the count takes. The bit above is spare, because
-# a compiler may round a body's value up to the next power of two in one pass and not in the other.
-_TOP_BIT = 61
-# An f64 has a second integer with this many bits further down, which 2**32 addends cannot overflow.
-_LOW_BITS = 31
-# Where a segment holds something that is not finite, the integer counts +inf in its low half and -inf in its high one.
-_HALF = 32
+# The largest addend gets this many bits at most. Below 2**51, one addition of `_ROUNDER` makes an f64 an integer.
+_WIDEST = 49
+_ROUNDER = 1.5 * 2.0**52
+# The bits of a sum, which the addends share with their count. The one above is spare, because a compiler may round a
+# body's value up to the next power of two in one pass and not in the other.
+_SUM_BITS = 62
+# What +inf and -inf count as. The low half of their sum counts the first, and what remains shows any of the second.
+_PLUS, _MINUS = 2**50 + 1, -(2**50 + 2**32)
 
 
 def execute(program: Program, operands: Operands) -> list[Array]:
@@ -45,53 +46,66 @@ def execute(program: Program, operands: Operands) -> list[Array]:
     return list(merge(sums, exact, bind(*restrict(program, operands, [not flag for flag in sums]))))
 
 
+def _bits(x: Array) -> Array:
+    return lax.bitcast_convert_type(x, signed(x.dtype))
+
+
+def _times_power_of_two(x: Array, exponent: Array) -> Array:
+    return x * lax.bitcast_convert_type((exponent + 1023).astype(INT64) << 52, FLOAT64)
+
+
 class _Format:
-    """The bits of f32 or f64, and the scalar functions between them and fixed point."""
+    """The scalar functions between f32 or f64 and fixed point. An f64 takes a second integer, for further bits.
+
+    `top` is the largest `magnitude` in a segment, and `spare` the bits of its count of addends.
+    """
 
     def __init__(self, dtype: np.dtype) -> None:
-        self.dtype, self._bits = dtype, signed(dtype)
-        self._fraction, self._special = np.finfo(dtype).nmant, 2 ** np.finfo(dtype).nexp - 1
-        self.exponent_type = np.dtype("uint8" if dtype == FLOAT32 else "uint16")
+        self._dtype, self._info, self._special = dtype, np.finfo(dtype), 2 ** np.finfo(dtype).nexp - 1
         self.words = 1 if dtype == FLOAT32 else 2
 
-    def _exponent(self, x: Array) -> Array:
-        return (lax.bitcast_convert_type(x.astype(self.dtype), self._bits) >> self._fraction & self._special).astype(
-            INT32
-        )
+    def magnitude(self, x: Array) -> Array:
+        """An integer that orders as `abs(x)` does, with NaN last."""
+        return _bits(x.astype(self._dtype)) & np.iinfo(signed(self._dtype)).max
 
-    def exponent(self, x: Array) -> Array:
-        return self._exponent(x).astype(self.exponent_type)
+    def _exponent(self, magnitude: Array) -> Array:
+        return (magnitude >> self._info.nmant).astype(INT32)
+
+    def _scale(self, top: Array, spare: Array) -> tuple[Array, Array]:
+        """The bits of the largest addend, and the power of two that gives it as many."""
+        width = jnp.minimum(_SUM_BITS - spare.astype(INT32), _WIDEST)
+        return width, width - (self._exponent(top) - self._special // 2 + 1)
 
     def word(self, number: int, x: Array, top: Array, spare: Array) -> Array:
-        """One of the integers of an addend. What lies below the last is cut off, and subnormals count as zero."""
-        x, top = x.astype(self.dtype), top.astype(INT32)
-        bits, exponent = lax.bitcast_convert_type(x, self._bits), self._exponent(x)
-        significand = jnp.where(exponent == 0, 0, bits & (1 << self._fraction) - 1 | 1 << self._fraction)
-        aligned = significand.astype(INT64) << _TOP_BIT - self._fraction
-        down = (top + spare.astype(INT32) - exponent - number * _LOW_BITS).astype(INT64)
-        magnitude = lax.shift_right_logical(aligned, down)
+        """One of the integers of an addend. Beside an infinity, every finite addend is scaled to nothing."""
+        width, power = self._scale(top, spare)
+        power = jnp.where(self._exponent(top) == self._special, -self._info.maxexp - 2, power)
+        x = jnp.where(self._exponent(self.magnitude(x)) == 0, 0, x.astype(self._dtype)).astype(FLOAT64)
+        for part in [power] if self._dtype == FLOAT32 else [power >> 1, power - (power >> 1)]:
+            x = _times_power_of_two(x, part)
         if number:
-            magnitude = jnp.where(down < 0, lax.shift_left(aligned, -down), magnitude) & (1 << _LOW_BITS) - 1
-        infinite = (~(x < np.inf)).astype(INT64) | (~(x > -np.inf)).astype(INT64) << _HALF
-        return jnp.where(top == self._special, infinite, jnp.where(bits < 0, -magnitude, magnitude))
+            x = _times_power_of_two(x - jnp.rint(x), width)
+        else:
+            x = jnp.where(x < _PLUS, x, _PLUS)
+            x = jnp.where(x > _MINUS, x, _MINUS)
+        return _bits(x + _ROUNDER) - np.float64(_ROUNDER).view(INT64)
 
     def value(self, top: Array, spare: Array, high: Array, low: Array | None = None) -> Array:
         """The float of a sum. Its exponent is set in integers, so that no platform's treatment of subnormals shows."""
-        scale = top.astype(INT32) + spare.astype(INT32) - (self._special // 2 + _TOP_BIT)
+        width, power = self._scale(top, spare)
         if low is None:
-            x = high.astype(self.dtype)
+            x = high.astype(self._dtype)
         else:
-            x = (high + (low >> _LOW_BITS)).astype(self.dtype) + (low & (1 << _LOW_BITS) - 1).astype(
-                self.dtype
-            ) * 2.0**-_LOW_BITS
-        exponent = self._exponent(x) + scale
-        scaled = lax.bitcast_convert_type(
-            lax.bitcast_convert_type(x, self._bits) + (scale.astype(self._bits) << self._fraction), self.dtype
-        )
+            carry = low >> width.astype(INT64)
+            rest = low - (carry << width.astype(INT64))
+            x = (high + carry).astype(FLOAT64) + _times_power_of_two(rest.astype(FLOAT64), -width)
+        exponent = self._exponent(self.magnitude(x)) - power
+        scaled = lax.bitcast_convert_type(_bits(x) - (power.astype(top.dtype) << self._info.nmant), self._dtype)
         finite = jnp.where((x == 0) | (exponent <= 0), 0, jnp.where(exponent >= self._special, x * np.inf, scaled))
-        positive, negative = high & (1 << _HALF) - 1 != 0, high >> _HALF != 0
-        infinite = jnp.where(positive, jnp.where(negative, np.nan, np.inf), -np.inf).astype(self.dtype)
-        return jnp.where(top == self._special, infinite, finite)
+        pluses, infinity = high & 2**32 - 1, np.array(np.inf, self._dtype)
+        is_nan = (top > infinity.view(top.dtype)) | ((pluses != 0) & (high != pluses * _PLUS))
+        infinite = jnp.where(is_nan, np.nan, jnp.where(pluses != 0, infinity, -infinity))
+        return jnp.where(self._exponent(top) == self._special, infinite, finite)
 
 
 def _sum(program: Program, operands: Operands) -> Array:
@@ -112,7 +126,7 @@ def _sum(program: Program, operands: Operands) -> Array:
         read = [_placed(output.dims, x, output.seen_shape) for x in extras]
         return bind(*then(program, operands, function, integers, read, start))[0]
 
-    top = accumulate(form.exponent, form.exponent_type, MAX)
+    top = accumulate(form.magnitude, signed(output.accumulator), MAX)
     words = [accumulate(functools.partial(form.word, number), INT64, SUM, top, spare) for number in range(form.words)]
     return _each_item(program, form.value, output, top, spare, *words)
 
