@@ -23,6 +23,8 @@ _PROBE = 32
 _AHEAD = 16
 # The processor finds smaller rows by itself, since several elements fit in its window of instructions.
 _PREFETCHED_ROW = 32
+# They no longer fit if each takes more operations than this.
+_LONG_BODY = 20
 
 
 def sweep(layout: Layout, operands: Operands) -> list[Array]:
@@ -66,10 +68,10 @@ class _Stretch:
         return self._element(i), found, *self._frame.targets(0, self._element(i), found)[0]
 
     def _prefetch(self, i: Integer, sums: Pointer | None = None) -> None:
-        layout = self._frame.layout
+        layout, is_long = self._frame.layout, self._frame.element.values.size() > _LONG_BODY
+        least = 1 if is_long else _PREFETCHED_ROW
         wanted = [
-            bool(access.lookups) != self._scattered
-            and layout.row_size(access) * access.dtype.itemsize >= _PREFETCHED_ROW
+            bool(access.lookups) != self._scattered and layout.row_size(access) * access.dtype.itemsize >= least
             for access in (*layout.inputs, *layout.outputs)
         ]
         element, found, offset, _ = self._visit(self._kernel.min(i + _AHEAD, self._end - 1))

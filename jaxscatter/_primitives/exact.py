@@ -2,7 +2,7 @@
 
 Integer addition is associative, so each addend becomes a fixed-point number. Its unit follows from the segment's
 largest magnitude and its count of addends, which do not depend on the order either. That takes three programs of
-integers and one that converts back, and they are the same on every implementation and under any sharding.
+integers and two on the segments, and they are the same on every implementation and under any sharding.
 """
 
 from __future__ import annotations
@@ -51,7 +51,7 @@ def _bits(x: Array) -> Array:
 
 
 def _times_power_of_two(x: Array, exponent: Array) -> Array:
-    return x * lax.bitcast_convert_type((exponent + 1023).astype(INT64) << 52, FLOAT64)
+    return x * lax.bitcast_convert_type(exponent.astype(INT64) + 1023 << 52, FLOAT64)
 
 
 class _Format:
@@ -71,20 +71,22 @@ class _Format:
     def _exponent(self, magnitude: Array) -> Array:
         return (magnitude >> self._info.nmant).astype(INT32)
 
-    def _scale(self, top: Array, spare: Array) -> tuple[Array, Array]:
-        """The bits of the largest addend, and the power of two that gives it as many."""
-        width = jnp.minimum(_SUM_BITS - spare.astype(INT32), _WIDEST)
-        return width, width - (self._exponent(top) - self._special // 2 + 1)
+    def _width(self, spare: Array) -> Array:
+        """The bits of the largest addend."""
+        return jnp.minimum(_SUM_BITS - spare.astype(INT32), _WIDEST)
 
-    def word(self, number: int, x: Array, top: Array, spare: Array) -> Array:
-        """One of the integers of an addend. Beside an infinity, every finite addend is scaled to nothing."""
-        width, power = self._scale(top, spare)
-        power = jnp.where(self._exponent(top) == self._special, -self._info.maxexp - 2, power)
+    def power(self, top: Array, spare: Array) -> Array:
+        """The power of two that scales a segment's addends. Beside an infinity it makes nothing of the finite ones."""
+        power = self._width(spare) - (self._exponent(top) - self._special // 2 + 1)
+        return jnp.where(self._exponent(top) == self._special, -self._info.maxexp - 2, power)
+
+    def word(self, number: int, x: Array, power: Array, spare: Array) -> Array:
+        """One of the integers of an addend."""
         x = jnp.where(self._exponent(self.magnitude(x)) == 0, 0, x.astype(self._dtype)).astype(FLOAT64)
         for part in [power] if self._dtype == FLOAT32 else [power >> 1, power - (power >> 1)]:
             x = _times_power_of_two(x, part)
         if number:
-            x = _times_power_of_two(x - jnp.rint(x), width)
+            x = _times_power_of_two(x - jnp.rint(x), self._width(spare))
         else:
             x = jnp.where(x < _PLUS, x, _PLUS)
             x = jnp.where(x > _MINUS, x, _MINUS)
@@ -92,7 +94,7 @@ class _Format:
 
     def value(self, top: Array, spare: Array, high: Array, low: Array | None = None) -> Array:
         """The float of a sum. Its exponent is set in integers, so that no platform's treatment of subnormals shows."""
-        width, power = self._scale(top, spare)
+        width, power = self._width(spare), self.power(top, spare)
         if low is None:
             x = high.astype(self._dtype)
         else:
@@ -127,7 +129,8 @@ def _sum(program: Program, operands: Operands) -> Array:
         return bind(*then(program, operands, function, integers, read, start))[0]
 
     top = accumulate(form.magnitude, signed(output.accumulator), MAX)
-    words = [accumulate(functools.partial(form.word, number), INT64, SUM, top, spare) for number in range(form.words)]
+    power = _each_item(program, form.power, Output(output.dims, output.seen_shape, np.dtype("int16")), top, spare)
+    words = [accumulate(functools.partial(form.word, number), INT64, SUM, power, spare) for number in range(form.words)]
     return _each_item(program, form.value, output, top, spare, *words)
 
 
