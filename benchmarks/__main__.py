@@ -13,6 +13,7 @@ import jaxscatter as js
 from benchmarks import graphs, linalg, maps, products, race, reductions, reproducible, sums
 
 _ONLY = flags.DEFINE_string("only", "", "Run the cases whose name matches this regular expression.")
+_TARGETS = flags.DEFINE_boolean("targets", False, "Run only the cases that have a target on this device.")
 _ROUNDS = flags.DEFINE_integer("rounds", 15, "How many turns each contender takes.", lower_bound=1)
 _PEERS = flags.DEFINE_boolean("peers", True, "Race the other libraries that are installed.")
 
@@ -23,7 +24,7 @@ _COLUMNS = ("Work", "Ours, ms", "Stock JAX", "Target", "Rewrite", "Peers", "Byte
 def _row(case: race.Case, result: race.Result) -> list[str]:
     ratios = {name: seconds / result.seconds["ours"] for name, seconds in result.seconds.items()}
     shown = {name: f"{ratio:.{2 if ratio < 2 else 1}f}×" for name, ratio in ratios.items()}
-    target = case.gpu if race.on_gpu() else case.cpu
+    target = case.target
     return [
         case.name,
         f"{1e3 * result.seconds['ours']:.3g}",
@@ -41,7 +42,7 @@ def _row(case: race.Case, result: race.Result) -> list[str]:
 
 def main(_: Sequence[str]) -> None:
     logging.set_verbosity(logging.WARNING)
-    cases = [case for case in CASES if re.search(_ONLY.value, case.name)]
+    cases = [case for case in CASES if re.search(_ONLY.value, case.name) and (case.target or not _TARGETS.value)]
     if not cases:
         sys.exit(f"--only={_ONLY.value} matches none of:\n" + "\n".join(case.name for case in CASES))
     js.segment_sum(jnp.ones(2, int), jnp.zeros(2, int), 1)  # Loading the compilers is not any one kernel's cost.

@@ -46,7 +46,10 @@ def mv(side: int) -> Race:
 
 
 CASES = [
-    *(Case(f"mm {n}×{n}", partial(mm, n), cpu=1.8 if n in (3, 4) else 0.9) for n in (2, 3, 4, 7, 8, 16, 23, 32)),
+    *(
+        Case(f"mm {n}×{n}", partial(mm, n), cpu=1.8 if n in (3, 4) else 0.9, gpu=1 if n == 3 else None)
+        for n in (2, 3, 4, 7, 8, 16, 23, 32)
+    ),
     *(Case(f"mv {n}×{n}", partial(mv, n), cpu=1.5 if n == 3 else 0.9) for n in (2, 3, 8, 13, 32)),
     *(Case(f"mm {n}×{n}, gradient", partial(mm_gradient, n), cpu=0.9) for n in (3, 16, 32)),
 ]

@@ -33,6 +33,7 @@ class Race:
     Attributes:
         rewrite: what a user who knows XLA would write in place of the stock form.
         peers: for each other library, a function that takes NumPy `args`, sets up, and returns the work to time.
+            One named "default" is jaxscatter with no options.
     """
 
     args: Sequence[Any]
@@ -53,6 +54,10 @@ class Case:
     build: Callable[[], Race]
     cpu: float | None = None
     gpu: float | None = None
+
+    @property
+    def target(self) -> float | None:
+        return self.gpu if on_gpu() else self.cpu
 
 
 @dataclasses.dataclass(frozen=True)
@@ -152,7 +157,7 @@ def run(race: Race, rounds: int, peers: bool) -> Result:
     works["bytes"] = _moving_bytes(args, expected)
     del expected
     for name, set_up in race.peers.items():
-        if peers and importlib.util.find_spec(name):
+        if name == "default" or (peers and importlib.util.find_spec(name)):
             works[name] = set_up(*jax.device_get(args))
     calls = {name: max(int(_TURN_SECONDS / min(_turn(work, 1), _turn(work, 1))), 1) for name, work in works.items()}
     times: dict[str, list[float]] = {name: [] for name in works}

@@ -34,7 +34,7 @@ def mode(width: int, name: str) -> Race:
         ours=lambda x, ids: js.segment_sum(x, ids, SEGMENTS, **{name: True}),
         stock_options={"xla_gpu_deterministic_ops": True} if on_gpu() else {},
         rewrite=None,
-        peers={"jaxscatter": default},
+        peers={"default": default},
     )
 
 

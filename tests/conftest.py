@@ -16,6 +16,7 @@ import pytest
 
 import jaxscatter as js
 
+jax.config.update("jax_default_matmul_precision", "highest")  # The references must not use TF32 on a card.
 jax.config.update("jax_num_cpu_devices", 4)
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(hypothesis.HealthCheck)

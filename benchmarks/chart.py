@@ -1,0 +1,43 @@
+"""`python -m benchmarks.chart` draws the README's chart from the table in docs/performance.md."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import matplotlib.pyplot as plt
+
+DOCS = Path(__file__).parents[1] / "docs"
+SHOWN = [
+    "sum, width 64, unsorted",
+    "sum, width 64, sorted",
+    "sum, width 3, unsorted",
+    "sum, width 1, unsorted",
+    "bf16 sum, width 64",
+    "max, width 64",
+    "softmax, width 8, gradient",
+    "propagate, raw ids",
+    "propagate, gradient in x and the weights",
+    "mm 3×3",
+    "inv 3×3",
+    "svd 3×3",
+    "map: Neo-Hookean forces",
+    "map: Lennard-Jones forces",
+    "map: polar factor by Newton's iteration",
+]
+
+
+def main() -> None:
+    rows = (line.strip("| ").split(" | ") for line in (DOCS / "performance.md").read_text().splitlines())
+    speedups = {row[0]: float(row[2].removesuffix("×")) for row in rows if row[0] in SHOWN and row[2].endswith("×")}
+    figure, axes = plt.subplots(figsize=(8, 4.6), layout="constrained")
+    bars = axes.barh(SHOWN, [speedups[name] - 1 for name in SHOWN], left=1, color="#2a6f97")
+    axes.bar_label(bars, [f"{speedups[name]:.{1 if speedups[name] < 10 else 0}f}×" for name in SHOWN], padding=3)
+    axes.set(xscale="log", xlim=(1, 2 * max(speedups.values())), xlabel="times faster than stock JAX, on two CPU cores")
+    axes.xaxis.set_major_formatter("{x:g}")
+    axes.invert_yaxis()
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.savefig(DOCS / "images" / "speed.png", dpi=100)
+
+
+if __name__ == "__main__":
+    main()
