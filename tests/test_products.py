@@ -58,3 +58,6 @@ def test_a_large_side_goes_to_xla_and_says_so(random):
     a, b = values(random, (2, 40, 50)), values(random, (50, 33))
     assert "xla (a side is over 32" in js.explain(js.linalg.mm)(a, b)
     assert_close(js.linalg.mm(a, b), wide(a) @ wide(b))
+    large = jax.ShapeDtypeStruct((2, 500, 500), "f4")
+    gradient = jax.jit(jax.grad(lambda a, b: (js.linalg.mm(a, b) ** 2).sum(), (0, 1))).lower(large, large).compile()
+    assert gradient.memory_analysis().temp_size_in_bytes < 100 * large.size

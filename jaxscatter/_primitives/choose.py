@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import math
 import warnings
 from typing import NamedTuple
 
@@ -26,8 +25,6 @@ _HUGE_ROW_BYTES = 2048
 _FAR_LARGER = 16
 # A body of more operations is worth one element to a lane, even if the results are then added one by one.
 _LIGHT_BODY = 6
-# Past this side XLA's blocked matrix products are the faster.
-MAX_SIDE = 32
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,9 +68,7 @@ def implementation(program: Program, operands: Operands, site: Site) -> Choice:
         )
     if obstacle or wanted is None:
         return Choice("xla", str(obstacle))
-    if not all(math.prod(x.shape) for x in (*operands.ids, *operands.inputs, *program.outputs)) or not all(
-        program.grid
-    ):
+    if 0 in program.grid or any(0 in x.shape for x in (*operands.ids, *operands.inputs, *program.outputs)):
         return Choice("xla", "an array is empty, so there is nothing for a kernel to do")
     if reason := _unsupported(program, operands, wanted):
         message = f"{program.name} cannot become a kernel, because of {reason}"
@@ -83,11 +78,7 @@ def implementation(program: Program, operands: Operands, site: Site) -> Choice:
             f'{message}. It runs as plain XLA; implementation="xla" does so without this warning.', stacklevel=1
         )
         return Choice("xla", reason)
-    if named:
-        return Choice(named, "it was asked for")
-    if program.name.startswith("linalg.mm") and max(program.grid[-3:]) > MAX_SIDE:
-        return Choice("xla", f"a side is over {MAX_SIDE}, where XLA's blocked products are faster")
-    return Choice(wanted, f"the default on {site.platform}")
+    return Choice(wanted, "it was asked for" if named else f"the default on {site.platform}")
 
 
 def _unsupported(program: Program, operands: Operands, wanted: str) -> str | None:
@@ -127,23 +118,18 @@ def on_cpu(layout: Layout) -> Choice:
         large = output.nbytes // layout.count(keys.batch) > _CACHED_BYTES
         if keys.given and row_bytes >= _WIDE_ROW_BYTES:
             return Choice("grouped", "wide rows, and the ids come sorted")
-        if (large and row_bytes >= _WIDE_ROW_BYTES) or layout.row_size(
-            output
-        ) * spec.accumulator.itemsize >= _HUGE_ROW_BYTES:
+        huge = layout.row_size(output) * spec.accumulator.itemsize >= _HUGE_ROW_BYTES
+        if huge or (large and row_bytes >= _WIDE_ROW_BYTES):
             return Choice("grouped", "wide rows, worth sorting the ids for")
     return Choice("sweep", "narrow rows or a small result, so no sort")
 
 
 def _rereads_a_large_table(layout: Layout) -> bool:
     """Whether elements read rows that are large, far larger than what they write, and too many for the cache."""
-    output, (bounds, count) = layout.outputs[0], ([ids.bound for ids in layout.program.ids], layout.elements)
-    if (
-        len(bounds) != 1
-        or layout.element_rank != 1
-        or output.lookups
-        or not output.dense
-        or not 2 * bounds[0] <= count < 2**31
-    ):
+    if len(layout.ids) != 1 or layout.element_rank != 1:
+        return False
+    output, count = layout.outputs[0], layout.elements
+    if output.lookups or not output.dense or not 2 * layout.program.ids[0].bound <= count < 2**31:
         return False
     return layout.ids[0].size == count and any(
         access.lookups

@@ -13,7 +13,7 @@ from jax import Array
 from jaxscatter import _bodies, _checks, _options
 from jaxscatter._core import jaxprs
 from jaxscatter._core.dtypes import FLOAT32, FLOAT64, is_inexact, part_type, widened
-from jaxscatter._core.program import Along, Input, Operands, Output, Program, Shape, along
+from jaxscatter._core.program import Along, Input, Operands, Options, Output, Program, Shape, along
 from jaxscatter._options import OptionKeywords
 from jaxscatter._views import View, stored
 
@@ -73,13 +73,26 @@ def run(
         return function(*(_checks.array(x, "a") for x in arrays))
 
     reason = "the matrices are complex" if dtype.kind == "c" else too_large
+    return over_batch(
+        routine.name, function, arrays, batch, options, reason and f"{reason}, which is left to jnp.linalg"
+    )
+
+
+def over_batch(
+    name: str,
+    function: Callable[..., Any],
+    arrays: Sequence[Array | View],
+    batch: Shape,
+    options: Options,
+    obstacle: str | None,
+) -> Any:
+    """`obstacle` is why this is no work for a kernel, if it is not."""
     body, results = _bodies.trace(function, [jax.ShapeDtypeStruct(x.shape[-2:], x.dtype) for x in arrays], options)
     inputs, operands = zip(*(_placed(x, batch) for x in arrays), strict=True)
     outputs = tuple(
         Output((*along(range(len(batch))), *[None] * x.ndim), (*batch, *x.shape), x.dtype) for x in body.out_avals
     )
-    obstacle = reason and f"{reason}, which is left to jnp.linalg"
-    program = Program(routine.name, batch, None, (), inputs, outputs, (), body, options, obstacle=obstacle)
+    program = Program(name, batch, None, (), inputs, outputs, (), body, options, obstacle=obstacle)
     return jax.tree.unflatten(
         jax.tree.structure(results), _bodies.bind(program, Operands(inputs=operands, initials=(None,) * len(outputs)))
     )

@@ -9,10 +9,14 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxscatter import _checks, _options
+from jaxscatter import _bodies, _checks, _options
 from jaxscatter._core.program import Output, along
 from jaxscatter._options import OptionKeywords
 from jaxscatter._rowwise import Grid, Placed, multiply
+from jaxscatter.linalg._batches import over_batch
+
+# Our kernels do no blocking for the cache, which large products need.
+_MAX_SIDE = 32
 
 
 def _product(name: str, a: Any, b: Any, b_name: str, b_rank: int, keywords: OptionKeywords) -> Array:
@@ -29,7 +33,12 @@ def _product(name: str, a: Any, b: Any, b_name: str, b_rank: int, keywords: Opti
             f"make a's last axis as long as {b_name}'s axis {-b_rank}"
         )
     batch = _checks.common_shape(**{"a's leading axes": a.shape[:-2], f"{b_name}'s leading axes": b.shape[:-b_rank]})
-    shape = (*batch, a.shape[-2], *b.shape[-b_rank:])
+    shape, options = (*batch, a.shape[-2], *b.shape[-b_rank:]), _options.resolve(keywords)
+    is_large = b_rank == 2 and any(isinstance(side, int) and side > _MAX_SIDE for side in shape[-3:])
+    if is_large and options.implementation in (None, "xla") and not _bodies.inside.value:
+        return over_batch(
+            name, jnp.matmul, (a, b), batch, options, f"a side is over {_MAX_SIDE}, which is left to jnp.matmul"
+        )
     leading = along(range(len(batch)))
     row, summed, *column = along(range(len(batch), len(shape)))
     output = Output(
@@ -38,7 +47,7 @@ def _product(name: str, a: Any, b: Any, b_name: str, b_rank: int, keywords: Opti
         jnp.result_type(*jax.tree.leaves((a, b))),
     )
     inputs = [Placed(a, (*leading, row, summed)), Placed(b, (*leading, summed, *column))]
-    return Grid(name, shape, 1 + b_rank, (), _options.resolve(keywords)).run(multiply, inputs, output)
+    return Grid(name, shape, 1 + b_rank, (), options).run(multiply, inputs, output)
 
 
 def mm(a: ArrayLike, b: ArrayLike, **options: Unpack[OptionKeywords]) -> Array:
