@@ -9,6 +9,7 @@ Cora is by McCallum et al. (2000) and Sen et al. (2008), with the split of Yang,
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import ArrayLike
 
 import _graphs
 import _learner
@@ -28,6 +29,7 @@ EPOCHS = 200
 
 class Model(Classifier):
     learning_rate = 0.01
+    edges: tuple[ArrayLike, ArrayLike, ArrayLike]  # Senders, receivers and weights.
 
     def __init__(self, graph: Graph) -> None:
         super().__init__(graph)

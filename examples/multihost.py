@@ -44,7 +44,7 @@ def shard(x: np.ndarray, padding: int) -> Array:
 def train(graph: Graph, epochs: int, seed: int, progress: bool) -> float:
     """Returns the last loss. The same code runs on one device or many: only the edges' sharding differs."""
     model = gcn.Model(graph)
-    senders, receivers, edge_weights = jax.device_get(model.edges)
+    senders, receivers, edge_weights = map(np.asarray, model.edges)
 
     # An array that spans processes must be an argument of a jitted function, which cannot close over it.
     def loss(weights: gcn.Weights, key: Array, edges: tuple[Array, Array, Array]) -> Array:
