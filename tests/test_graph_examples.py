@@ -25,6 +25,16 @@ def _python(*arguments):
     return subprocess.run(command, capture_output=True, text=True, timeout=600, cwd=Path(__file__).parents[1])
 
 
+@pytest.fixture
+def quick_compiles(monkeypatch):
+    """On small data most of the time is XLA's optimising, here and in child processes. Our kernels are not affected."""
+    monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
+    before = jax.config.read("jax_disable_most_optimizations")
+    jax.config.update("jax_disable_most_optimizations", True)
+    yield
+    jax.config.update("jax_disable_most_optimizations", before)
+
+
 def test_attention_is_the_dense_formula(random):
     model = gat.Model(_graphs.generate(num_nodes=350))
     x, scorers = random.standard_normal((350, 2, 3), np.float32), random.standard_normal((2, 2, 3), np.float32)
@@ -51,7 +61,7 @@ def test_attention_is_the_dense_formula(random):
     ],
     ids=["gat", "rgcn", "potential"],
 )
-def test_it_learns(example, generate, epochs, least):
+def test_it_learns(quick_compiles, example, generate, epochs, least):
     assert example.Model(generate()).train(epochs, progress=False)[1] > least
 
 
@@ -93,7 +103,7 @@ def test_a_script_says_what_is_wrong_with_its_data(tmp_path):
     assert "Traceback" not in done.stderr
 
 
-def test_two_processes_reach_the_loss_of_one(tmp_path):
+def test_two_processes_reach_the_loss_of_one(quick_compiles, tmp_path):
     graph = _graphs.generate(num_nodes=350)
     graph = graph._replace(senders=graph.senders[1:], receivers=graph.receivers[1:])  # An odd count needs padding.
     np.savez(tmp_path / "graph.npz", **graph._asdict())
