@@ -26,7 +26,10 @@ def array(x: Any, name: str) -> Array:
 
 def data(x: Any, name: str) -> Any:
     """An array, or a view as it is."""
-    return x if isinstance(x, View) else array(x, name)
+    if isinstance(x, View):
+        check_dtype(x, name)
+        return x
+    return array(x, name)
 
 
 def check_dtype(x: Any, name: str) -> None:
@@ -40,11 +43,14 @@ def reduction(op: Any, *others: Literal["set"]) -> Reduction:
     return REDUCTIONS.get(op, SET)
 
 
-def holds(dtype: np.dtype, owner: str, x: Any, name: str) -> None:
-    """Checks that values can be combined into an array without losing their fractions or imaginary parts."""
+def holds(dtype: np.dtype, owner: str, x: Any, name: str, op: str) -> None:
+    """Checks that values can be combined into an array without losing their fractions, imaginary parts or order."""
     kinds = (jnp.bool_, jnp.integer, jnp.floating, jnp.complexfloating)
     ranks = [[jnp.issubdtype(each, kind) for kind in kinds].index(True) for each in (x.dtype, dtype)]
-    if ranks[0] > ranks[1]:
+    wraps = op in ("max", "min") and ranks == [1, 1] and not np.can_cast(x.dtype, dtype)
+    if wraps and isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer):
+        wraps = bool((np.asarray(x).astype(dtype) != np.asarray(x)).any())
+    if ranks[0] > ranks[1] or wraps:
         raise TypeError(f"{name} has dtype {x.dtype}, which {owner}'s {dtype} cannot hold; cast one of them")
 
 

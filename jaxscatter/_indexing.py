@@ -6,6 +6,7 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any, Unpack
 
+import jax
 import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
@@ -45,13 +46,14 @@ def _slices(name: str, x: Any, owner: str, ids: Any, axis: Any, keywords: Option
 
 
 def combine_into(grid: Segmentation, operand: Array, updates: Any, op: str) -> Array:
-    updates = _checks.data(updates, "updates")
+    with jax.ensure_compile_time_eval():  # A Python number stays concrete, so that its range can be checked.
+        updates = _checks.data(updates, "updates")
     if not _checks.broadcasts_to(updates.shape, grid.shape):
         raise ValueError(
             f"updates has shape {updates.shape}, which does not broadcast to {grid.shape}; give one slice of the "
             "operand for each id"
         )
-    _checks.holds(operand.dtype, "the operand", updates, "updates")
+    _checks.holds(operand.dtype, "the operand", updates, "updates", op)
     reduction = _checks.reduction(op, "set")
     if reduction is SET:
         grid = _without_overwritten(grid)

@@ -13,6 +13,7 @@ from jax.typing import ArrayLike
 
 from jaxscatter import _checks
 from jaxscatter._core import keys
+from jaxscatter._core.dtypes import unsigned
 from jaxscatter._core.program import Dims, Grouping, Ids
 
 
@@ -20,7 +21,8 @@ from jaxscatter._core.program import Dims, Grouping, Ids
 class Segments:
     """Ids that are sorted once, for a graph or a mesh that many calls share.
 
-    It is a pytree, and is accepted wherever ids are. The data keeps its order.
+    It is a pytree, and is accepted wherever ids are. The data keeps its order. Its leaves belong together, so to
+    edit or shard the ids, take `ids` and build it again.
 
     Args:
         ids: integers of any shape. Those outside `[0, num_segments)` are padding.
@@ -56,7 +58,7 @@ class Segments:
             raise ValueError("offsets is empty; give one more offset than there are segments")
         if not isinstance(offsets, jax.core.Tracer) and (np.diff(offsets) < 0).any():
             raise ValueError("offsets must not descend; for ids in no order use js.Segments(ids, num_segments)")
-        offsets = lax.cummax(jnp.clip(offsets, 0, count))
+        offsets = lax.cummax(offsets)
         ids = jnp.zeros(count, offsets.dtype).at[offsets].add(1, mode="drop").cumsum() - 1
         return cls.tree_unflatten((offsets.size - 1, count), (ids, lax.iota(offsets.dtype, count), offsets))
 
@@ -71,7 +73,8 @@ class Segments:
         counts, count = _runs(counts, "counts", num_elements)
         if not isinstance(counts, jax.core.Tracer) and (total := np.sum(np.asarray(counts), dtype=np.int64)) > count:
             raise ValueError(f"counts add up to {total}, but num_elements is {count}; pass at least their sum")
-        return cls.from_offsets(jnp.cumulative_sum(jnp.clip(counts, 0, count), include_initial=True), count)
+        # Unsigned, a sum passes `count` before it can wrap, and the offsets then stay there.
+        return cls.from_offsets(jnp.cumulative_sum(counts, dtype=unsigned(counts.dtype), include_initial=True), count)
 
     @property
     def ids(self) -> Array:
@@ -104,15 +107,17 @@ def _runs(x: Any, name: str, num_elements: Any) -> tuple[Array, int]:
             raise ValueError(f"{name} has shape {x.shape}; pass a vector")
         if not isinstance(x, jax.core.Tracer) and isinstance(count, int) and not keys.in_range(x, count + 1).all():
             raise ValueError(f"{name} must lie between 0 and num_elements, which is {count}")
-        return x.astype(keys.index_type(count)), count
+        return jnp.clip(_replicated(x), 0, keys.last_id(count + 1, x.dtype)).astype(keys.index_type(count)), count
 
 
 @jax.jit(static_argnums=1)
 def _group(ids: Array, segments: int) -> Grouping:
-    if (mesh := jax.typeof(ids).sharding.mesh).explicit_axes:
-        whole = jax.NamedSharding(mesh, jax.P())
-        return jax.sharding.auto_axes(lambda ids: keys.group(ids.reshape(-1), segments), out_sharding=whole)(ids)
-    return keys.group(ids.reshape(-1), segments)
+    return keys.group(_replicated(ids).reshape(-1), segments)
+
+
+def _replicated(x: Array) -> Array:
+    placement = jax.typeof(x).sharding
+    return jax.sharding.reshard(x, jax.NamedSharding(placement.mesh, jax.P())) if any(placement.spec) else x
 
 
 @dataclasses.dataclass(frozen=True)
@@ -146,9 +151,7 @@ class Index:
 
     def last(self) -> Array:
         """The largest good id, in the type of the ids. 0 if there is none."""
-        if isinstance(self.bound, int):
-            return jnp.asarray(min(max(self.bound - 1, 0), np.iinfo(self.ids.dtype).max), self.ids.dtype)
-        return jnp.asarray(self.bound - 1).astype(self.ids.dtype)
+        return jnp.asarray(keys.last_id(self.bound, self.ids.dtype))
 
     def clipped(self) -> Index:
         return Index(jnp.clip(self.ids, 0, self.last()), self.bound)

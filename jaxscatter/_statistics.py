@@ -36,11 +36,14 @@ def _squared_distance(x: Array, centre: Array) -> Array:
 
 
 def moments(grid: Segmentation, data: Any, count: Array, ddof: Any = 0) -> tuple[Array, Array]:
-    """The mean, and in a second pass the variance, which so loses nothing to a large mean."""
+    """The mean, and the variance from the distances to it, which so loses nothing to a large mean."""
     if isinstance(ddof, bool) or not isinstance(ddof, int | float | np.integer | np.floating) or not ddof >= 0:
         raise ValueError(f"ddof is {ddof!r}; pass a static number of 0 or more")
     dtype, x = widened(floating(data.dtype)), grid.per_element(data)
     centre = mean(grid, identity, [x], dtype, count)
+    # Without this, the rounding of a large mean would be the whole variance of a constant segment.
+    fixed = grid.per_element(lax.stop_gradient(data)), grid.per_segment(lax.stop_gradient(centre))
+    centre += mean(grid, lax.sub, fixed, dtype, count)
     squares = grid.reduce(_squared_distance, [x, grid.per_segment(centre)], part_type(dtype), compute=dtype)
     freedom = count.astype(squares.dtype) - float(ddof)
     return centre, jnp.where(freedom > 0, squares / jnp.where(freedom > 0, freedom, 1), 0)

@@ -92,6 +92,11 @@ class View:
         old, axes, shift = iter(self._axes), [], 0
         for item in items:
             size, stride = (1, 0) if item is None else next(old)
+            if jax.export.is_symbolic_dim(size):
+                if item != slice(None):
+                    raise TypeError(f"a view cannot index an axis of symbolic size {size}; index the array itself")
+                axes.append((size, stride))
+                continue
             if not isinstance(item, slice | None) and not -size <= item < size:
                 raise IndexError(f"index {item} is out of bounds for an axis of size {size}")
             picked = range(size)[slice(None) if item is None else item]

@@ -219,7 +219,7 @@ class Wiring:
                 f"each of an element's ids, which have shape {positions}"
             )
         dtype = block.dtype if initial is None else initial.dtype
-        _checks.holds(dtype, "initial", block, "the function's result")
+        _checks.holds(dtype, "initial", block, "the function's result", marker.op)
         shape = (*(self.indices[slot].bound for slot in slots), *rest)
         return Output(
             (*map(By, slots), *[None] * len(rest)),

@@ -173,6 +173,18 @@ def test_a_kernel_that_this_process_lacks_is_an_error(native):
         call(key=np.int64(1), sizes=np.zeros(1, np.int64), tasks=np.ones(1, np.int64)).block_until_ready()
 
 
+def test_a_symbolic_bound_that_the_ids_cannot_hold():
+    def work(x, ids):
+        clipped = js.segment_sum(1, ids, x.shape[0], mode="clip")
+        return js.gather(js.view(x)[:, ::-1], js.Segments(ids, x.shape[0]))[:, 0], js.gather(clipped, ids)
+
+    shapes = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n, 2"), "i4"), jax.ShapeDtypeStruct((3,), "u1")
+    results = jax.export.export(jax.jit(work))(*shapes).call(
+        np.arange(600, dtype="i4").reshape(300, 2), np.uint8([1, 50, 255])
+    )
+    assert [x.tolist() for x in results] == [[3, 101, 511], [1, 1, 1]]
+
+
 @pytest.mark.compat
 def test_an_exported_module_runs_without_jaxscatter_at_any_size(random, tmp_path):
     def model(x, ids, table):

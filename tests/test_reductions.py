@@ -175,6 +175,30 @@ def test_vmap_and_then_grad(implementation, random):
     )
 
 
+@pytest.mark.parametrize(("value", "count"), [(300.1, 100), (100.1, 1000), (12345.678, 7)])
+def test_a_constant_segment_has_no_variance(implementation, value, count):
+    x, ids = jnp.full(1000, value), np.where(np.arange(1000) < count, 0, -1)
+    assert js.segment_std(x, ids, 1) == 0 and not js.segment_normalize(x, ids, 1).any()
+
+
+def test_traced_offsets_and_counts_are_clamped():
+    assert jax.jit(js.Segments.from_offsets, static_argnums=1)(np.uint32([0, 2, 2**32 - 1]), 4).ids.tolist() == [
+        0,
+        0,
+        1,
+        1,
+    ]
+    assert jax.jit(js.Segments.from_counts, static_argnums=1)(np.int32([-1, 1, 2**31 - 1, 9]), 3).ids.tolist() == [
+        1,
+        2,
+        2,
+    ]
+
+
+def test_a_python_number_that_fits_a_narrow_operand():
+    assert jax.jit(lambda x: js.scatter(x, [0], 200, "max"))(jnp.ones(2, "u1")).tolist() == [200, 1]
+
+
 def test_empty_segments_counts_and_types(implementation):
     x, ids = jnp.array([1, 2, 4]), np.array([0, 0, 2])
     assert js.segment_max(x, ids).tolist() == [2, -(2**31), 4]
@@ -239,6 +263,9 @@ def test_segments_from_counts_and_offsets(implementation, random):
             lambda: js.segment_max(jnp.ones(2, int), [0, 0], fill_value=0.5),
             "fill_value is 0.5, which int32 cannot hold",
         ),
+        (lambda: js.scatter(jnp.ones(2, "u1"), [0], -1, "max"), "uint8 cannot hold"),
+        (lambda: jax.linear_transpose(lambda x: js.segment_max(x, [0], 1), jnp.ones(1))(jnp.ones(1)), "is not linear"),
+        (lambda: js.segment_sum(js.view(jnp.ones(1, jnp.float8_e5m2)), [0]), "data has dtype float8"),
         (lambda: js.gather(jnp.ones(2), ([0], [0])), "ids addresses 2 axes, but x has 1"),
         (lambda: js.gather_along_axis(jnp.ones((2, 2)), [0], 0), "give them as many axes"),
     ],

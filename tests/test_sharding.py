@@ -135,6 +135,18 @@ def test_segments_and_eager_calls(random):
         js.segment_sum(js.view(sharded_x)[:, ::2], ids, N)
 
 
+def test_some_axes_manual_and_the_others_explicit(random):
+    x, ids = values(random, (E, 2)), padded_ids(random, E, N)
+    part = jax.grad(lambda x, ids: js.segment_prod(x, js.Segments(ids, N)).sum())
+    expected = jax.jit(jax.vmap(part))(x.reshape(2, -1, 2), ids.reshape(2, -1)).reshape(E, 2)
+    with jax.set_mesh(_mesh(shape=(2, 2))):
+        mapped = jax.shard_map(part, in_specs=P("d"), out_specs=P("d"), axis_names={"d"})
+        assert_close(jax.jit(mapped)(jax.device_put(x, P("d", "f")), jax.device_put(ids, P("d"))), expected)
+        assert js.Segments.from_counts(jax.device_put(np.int32([2, 1]), P("d")), 3).ids.tolist() == [0, 0, 1]
+        with pytest.raises(NotImplementedError, match="no reduced or unreduced axes"):
+            js.segment_sum(*jax.device_put((x, ids), P("d")), N, out_sharding=P(unreduced={"d"}))
+
+
 @pytest.mark.compat
 def test_shard_map(random):
     def loss(table, x, ids):

@@ -139,3 +139,9 @@ def test_real_graphs(implementation, real_data, random, name, width):
     x = values(random, (max(senders.max(), receivers.max()) + 1, width))
     expected = oracle.segment_sum(x[senders], receivers, len(x))
     assert_close(js.segment_sum(js.gather(x, senders), receivers, len(x)), expected)
+
+
+def test_each_call_starts_from_zeros(implementation):
+    """On a card, a fill and a kernel are replayed from one CUDA graph after the first calls."""
+    total = jax.jit(lambda x, ids: js.segment_sum(2 * js.segment_sum(x, ids, 8), ids[:8], 8) + 1)
+    assert [total(jnp.full(64, k), jnp.arange(64) % 8)[0] for k in range(5)] == [1, 17, 33, 49, 65]

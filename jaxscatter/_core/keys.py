@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -16,10 +17,19 @@ from jaxscatter._core.program import Grouping, Operands
 
 def in_range(ids: Array, bound: int) -> Array:
     """Which ids are good. The bound may be too large for their type."""
-    if isinstance(bound, int) and bound > np.iinfo(ids.dtype).max:
-        return ids >= ids.dtype.type(0)
-    limit = ids.dtype.type(bound) if isinstance(bound, int) else jnp.asarray(bound).astype(ids.dtype)
-    return (ids >= ids.dtype.type(0)) & (ids < limit)
+    return (ids >= ids.dtype.type(0)) & (ids <= last_id(bound, ids.dtype)) & _is_positive(bound)
+
+
+def _is_positive(bound: int) -> Any:
+    return bound > 0 if isinstance(bound, int) else jnp.asarray(bound) > 0
+
+
+def last_id(bound: int, dtype: np.dtype) -> Any:
+    """The largest good id that a type holds, or 0 if there is none. The bound may be symbolic."""
+    if isinstance(bound, int):
+        return dtype.type(min(max(bound - 1, 0), np.iinfo(dtype).max))
+    last = jnp.asarray(bound - 1)
+    return jnp.clip(last, 0, min(np.iinfo(dtype).max, np.iinfo(last.dtype).max)).astype(dtype)
 
 
 def index_type(count: int) -> np.dtype:
@@ -115,4 +125,5 @@ def sort(keys: Array, segments: int) -> tuple[Array, Array]:
 
 def group(keys: Array, segments: int) -> Grouping:
     ordered, order = sort(keys, segments)
-    return Grouping(order, jnp.searchsorted(ordered, lax.iota(ordered.dtype, segments + 1)).astype(order.dtype))
+    counts = jnp.zeros(segments, order.dtype).at[ordered].add(1, mode="drop", indices_are_sorted=True)
+    return Grouping(order, jnp.cumulative_sum(counts, dtype=order.dtype, include_initial=True))

@@ -125,6 +125,8 @@ def _transposed(body: ClosedJaxpr, linear: Flags, given: Flags) -> Linear:
 
 
 def _transpose(cotangents: Sequence[Any], *args: Any, program: Program) -> list[Any]:
+    if any(nonlinear.outputs(program)):
+        raise TypeError(f"{program.name} is not linear, so it has no transpose; use jax.vjp")
     operands = program.operands(args)
     linear, given = tuple(map(ad.is_undefined_primal, operands.inputs)), tuple(map(is_given, cotangents))
     results: Sequence[Any] = [None] * sum(linear)

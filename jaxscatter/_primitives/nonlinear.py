@@ -92,7 +92,7 @@ def _of_product(program: Program, operands: Operands, dots: Operands, result: Ar
         return Runs(program, ids, output).others(values)
 
     if (placement := jax.typeof(values).sharding).mesh.explicit_axes:  # No rule shards a sort, so XLA is left to.
-        of_others = jax.sharding.auto_axes(of_others, out_sharding=placement)
+        of_others = jax.sharding.auto_axes(of_others, axes=placement.mesh.explicit_axes, out_sharding=placement)
     change = jnp.zeros_like(result, output.accumulator)
     if is_given(dots.inputs[0]):
         summed = Output(output.dims, output.shape, output.accumulator, SUM, spec=output.spec)

@@ -37,6 +37,10 @@ def mesh_of(avals: Sequence[Any]) -> AbstractMesh:
 
 
 def _names(spec: Any, rank: int) -> list[Names]:
+    if spec.reduced or spec.unreduced:
+        raise NotImplementedError(
+            f"jaxscatter takes no reduced or unreduced axes, but got {spec}; reshard, or use shard_map"
+        )
     entries = [*spec, *[None] * (rank - len(spec))]
     return [() if entry is None else entry if isinstance(entry, tuple) else (entry,) for entry in entries]
 
