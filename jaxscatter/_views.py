@@ -89,7 +89,8 @@ class View:
             raise IndexError(f"{index} does not fit a view of shape {self.shape}")
         place = items.index(...) if ... in items else len(items)
         items[place : place + 1] = [slice(None)] * spare
-        old, axes, shift = iter(self._axes), [], 0
+        axes: list[tuple[Any, int]] = []
+        old, shift = iter(self._axes), 0
         for item in items:
             size, stride = (1, 0) if item is None else next(old)
             if jax.export.is_symbolic_dim(size):

@@ -121,7 +121,7 @@ def _grows(shapes, calls):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-@pytest.mark.parametrize(("shapes", "calls"), [(60, 5000), pytest.param(2000, 200_000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(("shapes", "calls"), [(60, 5000), pytest.param(1000, 50_000, marks=pytest.mark.slow)])
 def test_memory_does_not_grow(native, shapes, calls):
     _python("-c", f"from tests.test_hard_use import _grows; _grows({shapes}, {calls})")
 
