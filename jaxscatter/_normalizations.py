@@ -146,8 +146,8 @@ def _standardize_tangent(
 
 
 _SOFTMAX_JACOBIAN = _Jacobian(
-    (lambda x, t, shift, scale: _softmax(x, shift, scale) * t,),
-    lambda x, t, shift, scale, average: _softmax(x, shift, scale) * (t - average),
+    (lambda x, t, shift, scale: _exp_above(x, shift) * t,),
+    lambda x, t, shift, scale, total: _softmax(x, shift, scale) * (t - scale * total),
 )
 _SOFTMAX = _Formula(_shift_and_scale, _softmax, _SOFTMAX_JACOBIAN, _SOFTMAX_JACOBIAN)
 _LOG_SOFTMAX = _Formula(

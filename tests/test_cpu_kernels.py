@@ -55,6 +55,13 @@ def test_counting_sort(random, count, pattern):
     assert_close(grouping, (np.argsort(clean, kind="stable"), np.searchsorted(np.sort(clean), np.arange(901))))
 
 
+@pytest.mark.parametrize(("width", "dtype"), [(48, "float32"), (160, "bfloat16"), (8, "float64")])
+def test_a_result_that_is_written_past_the_cache(x64, random, width, dtype):
+    segments = (17 << 20) // (width * jnp.dtype(dtype).itemsize)
+    ids, data = padded_ids(random, 3000, segments), values(random, (3000, width), dtype)
+    assert_close(js.segment_sum(data, ids, segments), oracle.segment_sum(data, ids, segments))
+
+
 def test_a_new_size_compiles_nothing():
     js.segment_sum(jnp.ones((1000, 11)), jnp.zeros(1000, int), 10)
     compiled = len(jit._compiled)

@@ -21,6 +21,9 @@ from jaxscatter._scalarize.ir import COMPARISONS, Operators
 
 Integer = Any  # An int, or a Value of int64.
 
+# The bytes to which XLA aligns every buffer, at least.
+ALIGNMENT = 16
+
 _BYTE = np.dtype("uint8")
 _FLOAT_INTRINSICS = {"abs": "fabs", "sqrt": "sqrt", "floor": "floor", "ceil": "ceil", "trunc": "trunc", "rint": "rint"}
 
@@ -112,12 +115,13 @@ class Value(Operators):
 
 @dataclasses.dataclass(frozen=True)
 class Pointer:
-    """An address of scalars. A boolean takes a byte."""
+    """An address of scalars. A boolean takes a byte. `streaming` stores go past the caches, and must be aligned."""
 
     kernel: Kernel
     name: str
     dtype: np.dtype
     constant: bool = False
+    streaming: bool = False
 
     @property
     def _stored(self) -> np.dtype:
@@ -136,7 +140,8 @@ class Pointer:
 
     def store(self, value: Any) -> None:
         stored = self.kernel.value(value, self.dtype).convert(self.dtype).convert(self._stored)
-        self.kernel.line(f"store {stored}, ptr {self.name}, align {self.dtype.itemsize}")
+        how = f"{ALIGNMENT}, !nontemporal !{{i32 1}}" if self.streaming else self.dtype.itemsize
+        self.kernel.line(f"store {stored}, ptr {self.name}, align {how}")
 
     def __getitem__(self, offset: Integer) -> Value:
         return (self + offset).load()

@@ -6,6 +6,7 @@ ids, and the bits of the result do not depend on the threads.
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -25,6 +26,8 @@ from jaxscatter._cpu.tiles import Rows, Tile, Totals, read
 
 # How many elements ahead rows are asked for. Their ids are asked for twice as far ahead.
 _AHEAD = 16
+# A result this large would not stay in the cache, and would only push out the rows that are still to be read.
+_STREAMED_BYTES = 16 << 20
 
 
 def grouped(layout: Layout, operands: Operands) -> list[Array]:
@@ -46,6 +49,8 @@ class _Grouped:
         self._batch = [frame.grid[axis] for axis in keys.batch]
 
         output = layout.outputs[0]
+        streaming = output.nbytes >= _STREAMED_BYTES and rows.fills_lines()
+        self._result = dataclasses.replace(frame.outputs[0], streaming=streaming)
         self._row = layout.row_size(output)
         # No shorter than a row, so that the blocks' sums take at most one scalar for each element.
         self._block = max(RUN, 1 << (self._row - 1).bit_length())
@@ -161,4 +166,4 @@ class _Grouped:
             if output.initial:
                 rows.update(tile, frame.outputs[0], offset, read(totals))
             else:
-                rows.store(tile, frame.outputs[0], offset, rows.strides, read(totals))
+                rows.store(tile, self._result, offset, rows.strides, read(totals))

@@ -25,6 +25,8 @@ _AHEAD = 16
 _PREFETCHED_ROW = 32
 # They no longer fit if each takes more operations than this.
 _LONG_BODY = 20
+# An array of up to this size is in the second-level cache already.
+_CACHED_BYTES = 256 << 10
 
 
 def sweep(layout: Layout, operands: Operands) -> list[Array]:
@@ -71,7 +73,9 @@ class _Stretch:
         layout, is_long = self._frame.layout, self._frame.element.values.size() > _LONG_BODY
         least = 1 if is_long else _PREFETCHED_ROW
         wanted = [
-            bool(access.lookups) != self._scattered and layout.row_size(access) * access.dtype.itemsize >= least
+            bool(access.lookups) != self._scattered
+            and access.nbytes > _CACHED_BYTES
+            and layout.row_size(access) * access.dtype.itemsize >= least
             for access in (*layout.inputs, *layout.outputs)
         ]
         element, found, offset, _ = self._visit(self._kernel.min(i + _AHEAD, self._end - 1))

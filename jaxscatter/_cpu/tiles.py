@@ -55,6 +55,13 @@ class Rows:
         self._height = max(budget // (-(-self._width // self._vector) * self._vector), 1)
         self.strides = {axis: frame.stride(self._access, self._access.strides[axis]) for axis in self.kept}
 
+    def fills_lines(self) -> bool:
+        """Whether the output's rows are whole cache lines, so that every vector of a tile is aligned."""
+        access = self._access
+        if not (self._along_lanes and access.dense and access.strides[self._lane] == access.parts == 1):
+            return False
+        return self._length * access.dtype.itemsize % _CACHE_LINE == 0 and access.dtype.itemsize >= 2
+
     def _spans(self, size: int, step: int) -> Iterator[tuple[Integer, int]]:
         """(start, count) for each step through `size`: one loop, and then what is left over."""
         for start in self._kernel.range(0, size - size % step, step):
