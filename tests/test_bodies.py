@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import time
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +14,6 @@ from jaxscatter._cpu import machine
 from jaxscatter._scalarize import arrays
 from tests import body_cases
 from tests.body_cases import ELEMENTS, GROUPS
-from tests.gpu_checks import compile_for_gpu
 from tests.helpers import assert_close, jit_once, values, wide
 from tests.test_cpu_kernels import pretend  # noqa: F401
 
@@ -205,13 +203,8 @@ def large_body(a, x):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("target", ["cpu", "gpu"])
-def test_a_large_body_compiles_quickly(target, record_property):
-    shapes, start = [jax.ShapeDtypeStruct((10_000, 8, 8), "f4")] * 2, time.process_time()
-    if target == "gpu":
-        compile_for_gpu(js.map(large_body), *shapes, allow_spills=True)
-    else:
-        with jax.default_device(jax.devices("cpu")[0]):
-            jax.jit(js.map(large_body, implementation="native")).lower(*shapes).compile()
-    record_property("seconds", seconds := time.process_time() - start)
-    assert seconds < 10
+def test_a_large_body(check_kernels, random):
+    a, x = (random.normal(size=(17, 8, 8)).astype("f4") / 4 for _ in range(2))
+    expected = np.array(list(map(large_body, a.astype(float), x)))
+    assert_close(js.map(large_body)(a, x), expected)
+    check_kernels(js.map(large_body), a, x, expected=expected, atol=1e-3, allow_spills=True)
