@@ -12,6 +12,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxscatter import _checks, _options
+from jaxscatter._core.dtypes import floating
 from jaxscatter._core.program import By, Output, along
 from jaxscatter._core.reductions import MAX, MIN, SUM
 from jaxscatter._options import OptionKeywords
@@ -19,7 +20,7 @@ from jaxscatter._primitives.rewrites import identity
 from jaxscatter._rowwise import Grid, Placed, Segmentation, multiply
 from jaxscatter._segment_ops import fill_empty
 from jaxscatter._segments import Index, Segments
-from jaxscatter._statistics import floating, mean
+from jaxscatter._statistics import mean
 
 _OPS = {"sum": SUM, "mean": SUM, "max": MAX, "min": MIN}
 

@@ -17,7 +17,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxscatter import _checks, _options
-from jaxscatter._core.dtypes import Constant, widened
+from jaxscatter._core.dtypes import Constant, floating, widened
 from jaxscatter._core.reductions import MAX
 from jaxscatter._options import OptionKeywords
 from jaxscatter._primitives.adjoint import linear
@@ -26,7 +26,7 @@ from jaxscatter._primitives.rewrites import identity
 from jaxscatter._rowwise import Segmentation
 from jaxscatter._segment_ops import fill_empty, segmentation
 from jaxscatter._segments import Segments
-from jaxscatter._statistics import floating, moments
+from jaxscatter._statistics import moments
 
 Scalars = Callable[..., Array]
 

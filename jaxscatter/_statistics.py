@@ -11,18 +11,13 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxscatter import _options
-from jaxscatter._core.dtypes import FLOAT32, FLOAT64, is_inexact, part_type, widened
+from jaxscatter._core.dtypes import floating, part_type, widened
 from jaxscatter._core.reductions import MAX, MIN, Reduction
 from jaxscatter._options import OptionKeywords
 from jaxscatter._primitives.rewrites import identity
 from jaxscatter._rowwise import Segmentation
 from jaxscatter._segment_ops import fill_empty, segmentation
 from jaxscatter._segments import Segments
-
-
-def floating(dtype: np.dtype) -> np.dtype:
-    """The type of a mean, as in `jnp.mean`."""
-    return dtype if is_inexact(dtype) else FLOAT64 if dtype.itemsize == 8 else FLOAT32
 
 
 def mean(grid: Segmentation, function: Callable[..., Array], inputs: Any, dtype: np.dtype, count: Array) -> Array:

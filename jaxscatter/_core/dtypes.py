@@ -41,6 +41,11 @@ def is_inexact(dtype: np.dtype) -> bool:
     return bool(jnp.issubdtype(dtype, jnp.inexact))
 
 
+def floating(dtype: np.dtype) -> np.dtype:
+    """The type of a result with fractions, such as a mean or an inverse, as `jax.numpy` chooses it."""
+    return dtype if is_inexact(dtype) else FLOAT64 if dtype.itemsize == 8 else FLOAT32
+
+
 @dataclasses.dataclass(frozen=True, repr=False)
 class Constant:
     """A scalar that compares by its bits, so that NaN can be part of a cache key."""

@@ -12,7 +12,7 @@ from jax import Array
 
 from jaxscatter import _bodies, _checks, _options
 from jaxscatter._core import jaxprs
-from jaxscatter._core.dtypes import FLOAT32, FLOAT64, is_inexact, part_type, widened
+from jaxscatter._core.dtypes import floating, part_type, widened
 from jaxscatter._core.program import Along, Input, Operands, Options, Output, Program, Shape, along
 from jaxscatter._options import OptionKeywords
 from jaxscatter._views import View, stored
@@ -55,7 +55,7 @@ def run(
     """
     options, shape = _options.resolve(keywords), arrays[0].shape[-2:]
     batch = _checks.common_shape(**{f"{n}'s leading axes": x.shape[:-2] for n, x in zip("ab", arrays, strict=False)})
-    dtype = _inexact(jnp.result_type(*(stored(x)[0] for x in arrays)))
+    dtype = floating(jnp.result_type(*(stored(x)[0] for x in arrays)))
     if any(map(jax.export.is_symbolic_dim, shape)):
         raise ValueError(f"a has shape {arrays[0].shape}, but {routine.name} needs static sides; use jnp.linalg")
     if _bodies.inside.value:
@@ -96,10 +96,6 @@ def over_batch(
     return jax.tree.unflatten(
         jax.tree.structure(results), _bodies.bind(program, Operands(inputs=operands, initials=(None,) * len(outputs)))
     )
-
-
-def _inexact(dtype: np.dtype) -> np.dtype:
-    return dtype if is_inexact(dtype) else FLOAT64 if dtype.itemsize == 8 else FLOAT32
 
 
 @jaxprs.cached
