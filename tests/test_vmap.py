@@ -417,6 +417,19 @@ def test_shared_work_has_its_gradient(kind):
     assert_same(gradient(MAPS[kind](mixed)), gradient(jax.vmap(mixed, (0, None))))
 
 
+def test_the_small_steps_that_lead_to_a_large_constant_are_not_compiled():
+    def ramp(numpy):
+        joined = numpy.arange(3, dtype="f4")
+        for length in range(1, 7):
+            joined = numpy.concatenate([joined, joined[:length][::-1] * 2 - length])
+        return numpy.outer(joined, joined)
+
+    with compilations() as names:
+        traced = jax.jit(js.map(lambda k: ramp(jnp)[k])).trace(np.arange(E))
+    assert len(names) <= 2
+    np.testing.assert_array_equal(traced.lower().compile()(np.arange(E)), ramp(np)[:E])
+
+
 def test_a_large_table_is_not_computed_for_a_few_look_ups():
     table = jax.ShapeDtypeStruct((100_000,), "f4")
     assert "exp" in primitives(body_of(MAPS["vmap"](lambda k, t: jnp.exp(t)[k]), np.arange(E), table))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import enum
 import math
 from collections.abc import Iterable, Sequence
@@ -15,7 +16,7 @@ from jaxscatter._core import compat, jaxprs
 from jaxscatter._core.dtypes import SUPPORTED
 from jaxscatter._core.jaxprs import omit, pick
 from jaxscatter._core.program import abstract
-from jaxscatter._scalarize import functions, support
+from jaxscatter._scalarize import folding, functions, support
 from jaxscatter._scalarize.arrays import MAX_ITEMS, SMALL
 
 # Calls that mean no more than their equations do. A custom derivative must stay round its own.
@@ -89,6 +90,8 @@ class _FlatBody:
         self.values: dict[Var, Any] = {}
         self._kinds: dict[Var, Kind] = {}
         self._folds_arrays = folds_arrays
+        # The results of equations that stay in the body, but that one which was evaluated needed.
+        self._computed: dict[Var, Any] = {}
 
     def kind(self, atom: Any) -> Kind:
         return Kind.CONSTANT if isinstance(atom, Literal) else self._kinds[atom]
@@ -158,13 +161,16 @@ class _FlatBody:
 
     def _evaluate(self, eqn: JaxprEqn) -> list[Var]:
         """Computes an equation of constants now."""
-        earlier, inputs = _needed_for(eqn.invars, self.eqns)
-        values = {var: self.values[var] for var in inputs}
+        pending = [step for step in self.eqns if self._computed.keys().isdisjoint(step.outvars)]
+        earlier, _ = _needed_for(eqn.invars, pending)
+        values = collections.ChainMap(self._computed, self.values)
         # The default device may be one that is only described, for compiling ahead of time.
         with jax.core.eval_context(), compat.one_device(), jax.default_device(None):
             for step in (*earlier, eqn):
                 args = [atom.val if isinstance(atom, Literal) else values[atom] for atom in step.invars]
-                values.update(zip(step.outvars, jaxprs.rebind(step, args), strict=True))
+                # JAX would compile each of the thousands of small steps that may lead up to one equation.
+                folded = None if step is eqn else folding.fold(step, args)
+                values.update(zip(step.outvars, folded or jaxprs.rebind(step, args), strict=True))
         results = []
         for var in eqn.outvars:
             is_numbers = abstract(var.aval).dtype in SUPPORTED
