@@ -1,5 +1,6 @@
 """One suite for every implementation: a test that takes `implementation` runs under each in turn."""
 
+import functools
 import gc
 import os
 import shutil
@@ -10,6 +11,8 @@ from unittest import mock
 if not shutil.which("nvidia-smi"):
     os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+# The oracles' matrices are small, and idle BLAS threads spin on the cores of the other workers.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 import hypothesis
 import jax
@@ -32,22 +35,30 @@ ON_GPU = jax.default_backend() == "gpu"
 KERNELS = ("pallas",) if ON_GPU else ("native", "interpret")
 
 # For a test of a transform's rule, which makes the same programs whatever runs them. The interpreter's turn is `slow`.
-on_one_kernel_back_end = pytest.mark.parametrize(
-    "implementation",
-    [KERNELS[0], *(pytest.param(name, marks=pytest.mark.slow) for name in KERNELS[1:]), "xla"],
-    indirect=True,
-)
+on_one_kernel_back_end = pytest.mark.slow_under("interpret")
 
 # Each of these rests on those before it, and every other file on them. So the first failure on a card is the nearest
 # to its cause, and a time limit cuts off the least basic tests.
 BASIC_FILES = ("test_thread_layer.py", "test_functions.py", "test_gpu_kernels.py", "test_sums.py", "test_linalg.py")
 
 
-def _fixtures_use_the_card(item):
-    if "check_kernels" in item.fixturenames:
-        return True
+def _implementation_of(item):
     parameters = item.callspec.params if hasattr(item, "callspec") else {}
-    return "pallas" in (parameters.get("implementation"), parameters.get("kernels"))
+    return parameters.get("implementation", parameters.get("kernels"))
+
+
+def _fixtures_use_the_card(item):
+    return "check_kernels" in item.fixturenames or _implementation_of(item) == "pallas"
+
+
+def _is_slow_under_its_implementation(item):
+    """Whether a mark `slow_under(*implementations, unless={parameter: values})` makes this case slow."""
+    for mark in item.iter_markers("slow_under"):
+        exceptions = mark.kwargs.get("unless", {})
+        is_excepted = any(item.callspec.params[name] in values for name, values in exceptions.items())
+        if _implementation_of(item) in mark.args and not is_excepted:
+            return True
+    return False
 
 
 def _rank(item):
@@ -68,6 +79,8 @@ def pytest_configure(config):
 
 
 def pytest_collection_modifyitems(config, items):
+    for item in filter(_is_slow_under_its_implementation, items):
+        item.add_marker(pytest.mark.slow)
     seed = config.getoption("slow_slice")
     if seed:
         chosen = slow_slice.choose([item.nodeid for item in items if item.get_closest_marker("slow")], seed)
@@ -77,6 +90,23 @@ def pytest_collection_modifyitems(config, items):
         if _fixtures_use_the_card(item):
             item.add_marker(pytest.mark.gpu)
     items.sort(key=_rank)
+
+
+def _in_a_large_frame(function):
+    """Calls a function from a frame so large that CPython gives it a block with room for all the frames below.
+
+    CPython keeps frames in blocks of 16 KiB, and unmaps one as soon as it is empty. Tracing goes up and down a deep
+    stack, and would map and unmap a block each time that it crosses the end of one.
+    """
+    return function()
+
+
+# Just over 1 MiB, which is rounded up to a block of 2 MiB.
+_in_a_large_frame.__code__ = _in_a_large_frame.__code__.replace(co_stacksize=2**17)
+
+
+def pytest_itemcollected(item):
+    item.runtest = functools.partial(_in_a_large_frame, item.runtest)
 
 
 def pytest_collection_finish():

@@ -63,6 +63,7 @@ def groups(*quick, compat=()):
     *("algebra", "moves", "indexing", "tables", "control", "transforms"),
     compat=("indexing", "control"),
 )
+@pytest.mark.slow_under("interpret", unless={"name": ["elementary-float32", "int8", "bool", "tables", "control"]})
 def test_against_vmap(kernels, name):
     with wide_types(name):
         body, args, expected = prepared(name)
@@ -101,6 +102,7 @@ def test_the_hot_functions_through_the_gpu_checks(check_kernels, random):
     check_kernels(js.map(body), x, y, expected=jax.jit(body)(x, y), atol=1e-6)
 
 
+@pytest.mark.slow_under("interpret")
 def test_a_table_that_is_an_operand(kernels):
     def body(table, knots, *args):
         return packed(body_cases.lookups(table, knots))(*args)

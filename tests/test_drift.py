@@ -73,6 +73,7 @@ def in_order(x, ids, segments):
         (in_order, (), 100, VALUE),
     ],
 )
+@pytest.mark.slow_under("interpret", unless={"row": [(), (2, 3), (4,)]})
 def test_sums_do_not_drift(kernels, function, row, segments, value):
     # The interpreter is slow, and the table of hot segments leaves it only one hard pattern.
     cases = patterns(10 * ELEMENTS, segments) if kernels != "interpret" else {"": np.arange(ELEMENTS) % 2 * 64}

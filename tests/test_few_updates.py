@@ -121,6 +121,7 @@ def assert_no_pass_over_the_table(module, scratch_bytes):
 
 @on_one_kernel_back_end
 @pytest.mark.parametrize(("spelling", "op", "dtype", "mode"), CASES)
+@pytest.mark.slow_under("xla", unless={"dtype": ["bfloat16", "float16", "complex64"]})
 def test_values_and_cost(implementation, random, spelling, op, dtype, mode):
     if implementation == "xla" and dtype == "bfloat16" and ON_OLD_CPU_XLA:
         pytest.skip("this XLA widens a whole bf16 array round its scatter")

@@ -169,10 +169,8 @@ def _example_step(name):
             return lambda u: example.newton_step(u, solid), Shape((len(solid.compliance), 3), "f4")
 
 
-SLOW_EXAMPLES = ("gat", "rgcn", "potential", "mpm", "hash_grid", "elastic")
-
-
-@pytest.mark.parametrize("name", ["gcn", *(pytest.param(x, marks=pytest.mark.slow) for x in SLOW_EXAMPLES)])
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["gcn", "gat", "rgcn", "potential", "mpm", "hash_grid", "elastic"])
 def test_the_steps_of_the_examples(name):
     pytest.importorskip("tqdm")
     pytest.importorskip("matplotlib")

@@ -62,6 +62,7 @@ def _check_derivatives(function, exact, args, random):
     ],
 )
 @on_one_kernel_back_end
+@pytest.mark.slow_under("xla", unless={"op": ["sum", "max"]})
 def test_propagate_to_second_order(implementation, x64, random, op, row, per, sort):
     senders, receivers, good = _edges(random)
     x, weights = values(random, (SENDERS, *row), "f8"), values(random, (E, *per), "f8")
@@ -83,6 +84,7 @@ def test_edge_dot_to_second_order(implementation, x64, random):
 
 
 @pytest.mark.parametrize("sides", [(3, 5), (32, 24)], ids=str)
+@pytest.mark.slow_under("interpret", "xla", unless={"sides": [(3, 5)]})
 def test_gather_mv_to_second_order(implementation, x64, random, sides):
     ids, matrices, x = padded_ids(random, E, 4), values(random, (4, *sides), "f8"), values(random, (E, sides[1]), "f8")
     x[~is_good(ids, 4)] = np.nan
@@ -91,6 +93,7 @@ def test_gather_mv_to_second_order(implementation, x64, random, sides):
 
 
 @pytest.mark.parametrize("mode", [{}, {"deterministic": True}, {"order_independent": True}], ids=str)
+@pytest.mark.slow_under("interpret", "xla", unless={"mode": [{}, {"deterministic": True}]})
 def test_half_precision_views_and_vmap_in_every_mode(implementation, random, mode):
     senders, receivers, _ = _edges(random)
     x, weights = values(random, (SENDERS, 40), "bfloat16"), values(random, (2, E), "bfloat16")
@@ -99,6 +102,7 @@ def test_half_precision_views_and_vmap_in_every_mode(implementation, random, mod
 
 
 @pytest.mark.parametrize("mode", [{}, {"deterministic": True}, {"order_independent": True}], ids=str)
+@pytest.mark.slow_under("interpret", "xla", unless={"mode": [{"deterministic": True}]})
 def test_vmap_over_the_senders_alone(implementation, random, mode):
     senders, receivers, x = padded_ids(random, (3, E), SENDERS), padded_ids(random, E, N), values(random, (SENDERS, 16))
     batched = jit_once(jax.vmap(lambda s: js.propagate(x, s, js.Segments(receivers, N), **mode)))
@@ -122,7 +126,7 @@ def test_no_weights_integers_and_a_table_of_bags(implementation):
     assert js.propagate(table, bags, owners, op="min", fill_value=-1).tolist() == [[1, 2], [4, 8], [-1, -1]]
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize("dtype", ["bfloat16", pytest.param("float16", marks=pytest.mark.slow)])
 @on_one_kernel_back_end
 def test_the_gradient_of_a_rounded_maximum_finds_its_edge(implementation, dtype):
     above_one = 1 + float(jnp.finfo(dtype).eps)

@@ -108,6 +108,7 @@ def test_strict_promotion(random):
     [jax.disable_jit, lambda: jax.debug_nans(True), jax.checking_leaks],
     ids=["disable_jit", "debug_nans", "leaks"],
 )
+@pytest.mark.slow_under("interpret")
 def test_debugging_modes(implementation, mode):
     def loss(x):
         grown = js.map(lambda y: js.while_loop(lambda z: z < 4, lambda z: 2 * z, y * x[0]))(x)
@@ -234,7 +235,7 @@ except ImportError as error:
     ("move", "name"),
     [
         ("del jax._src.numpy.linalg.SVDResult", "SVDResult"),
-        ("sys.modules['jax._src.numpy.linalg'] = None", "jax._src.numpy.linalg"),
+        pytest.param("sys.modules['jax._src.numpy.linalg'] = None", "jax._src.numpy.linalg", marks=pytest.mark.slow),
     ],
     ids=["name", "module"],
 )
@@ -266,10 +267,13 @@ print(np.asarray(total).sum(), any(hits))
 """
 
 
-def test_the_persistent_cache_serves_a_fresh_process_but_not_another_processor(native, tmp_path):
+@pytest.mark.parametrize(
+    ("args", "is_served"), [([], True), pytest.param(["other"], False, marks=pytest.mark.slow)], ids=["same", "other"]
+)
+def test_the_persistent_cache_serves_a_fresh_process_but_not_another_processor(native, tmp_path, args, is_served):
     settings = {"JAX_COMPILATION_CACHE_DIR": str(tmp_path), "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
-    runs = [_python("-c", _CACHED, *args, **settings).split() for args in ([], [], ["other"])]
-    assert runs == [["250000.0", "False"], ["250000.0", "True"], ["250000.0", "False"]]
+    assert _python("-c", _CACHED, **settings).split() == ["250000.0", "False"]
+    assert _python("-c", _CACHED, *args, **settings).split() == ["250000.0", str(is_served)]
 
 
 def test_a_kernel_that_this_process_lacks_is_an_error(native):

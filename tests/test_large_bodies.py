@@ -152,6 +152,7 @@ def test_through_the_gpu_checks(check_kernels, operands):
     check_kernels(with_gradients(mapped(body)), *operands, expected=expected, rtol=1e-4)
 
 
+@pytest.mark.slow_under("interpret")
 def test_many_positions_with_padding(kernels, random):
     points = values(random, (500, 3))
     ids = padded_ids(random, (ELEMENTS, 256), 500)

@@ -81,6 +81,7 @@ def general(*shape):
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)
+@pytest.mark.slow_under("interpret", unless={"name": ["solve", "svd"]})
 def test_first_derivatives(kernels, x64, name):
     check(name, general(3, 3), [reverse], function=as_batch(name))
 
@@ -140,8 +141,9 @@ def test_det_at_any_rank(x64):
 
 
 @pytest.mark.compat
+@pytest.mark.slow_under("interpret")
 def test_polar_at_the_identity(implementation):
-    gradient = jax.grad(lambda f: js.linalg.polar(f)[0][0, 1])(jnp.eye(3))
+    gradient = jax.jit(jax.grad(lambda f: js.linalg.polar(f)[0][0, 1]))(np.eye(3, dtype="f4"))
     np.testing.assert_array_equal(gradient, [[0, 0.5, 0], [-0.5, 0, 0], [0, 0, 0]])
 
 
@@ -156,7 +158,8 @@ def test_the_rotation_of_a_flat_or_inverted_element(x64):
         return (u * [1, 1, np.linalg.det(u @ vt)] @ vt)[0, 2]
 
     a = np.stack([np.diag(x) for x in ([2.0, 2, 0], [2, 2, -1], [2, 1, -1])])
-    gradient = jax.grad(lambda a: js.linalg.polar(a, rotation=True)[0][:, 0, 2].sum())(a)
+    gradient = jax.jit(jax.grad(lambda a: js.linalg.polar(a, rotation=True)[0][:, 0, 2].sum()))(a)
+    gradient = np.asarray(gradient)
     units = np.eye(9).reshape(9, 1, 3, 3)
     assert_close(gradient[:2].reshape(2, 9), np.array([[difference(corner, x, d) for d in units] for x in a[:2]]), 1e-6)
     assert np.isnan(gradient[2]).all()  # Many rotations are equally near.

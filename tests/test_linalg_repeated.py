@@ -80,6 +80,7 @@ def check(function, a, chains):
 
 
 @pytest.mark.compat
+@pytest.mark.slow_under("interpret")
 def test_an_unused_pair_does_not_poison_the_gradient(implementation):
     def product(t):
         v = js.linalg.eigh(jnp.array([[2, 0, t], [0, 2, 0], [t, 0, 5]])).eigenvectors[:, 2]

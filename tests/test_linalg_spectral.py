@@ -10,7 +10,7 @@ import scipy.linalg
 
 import jaxscatter as js
 from tests.helpers import assert_close
-from tests.test_linalg_derivatives import difference, forward
+from tests.test_linalg_derivatives import difference, forward, reverse
 from tests.test_linalg_repeated import SECOND_ORDER, derivative, with_values
 
 GAPS = [0, *np.logspace(-16, 0, 33)]
@@ -47,7 +47,7 @@ FUNCTIONS = {
 
 @pytest.mark.filterwarnings("ignore:logm result may be inaccurate")
 @pytest.mark.parametrize("dtype", ["float32", pytest.param("float64", marks=pytest.mark.slow)])
-@pytest.mark.parametrize("name", FUNCTIONS)
+@pytest.mark.parametrize("name", [pytest.param(x, marks=pytest.mark.slow) if x == "log" else x for x in FUNCTIONS])
 def test_two_derivatives_at_every_gap(name, dtype):
     f, oracle, centre, scale = FUNCTIONS[name]
     spectra = [[0, gap, last] for gap in GAPS for last in (2.5 * gap, 2)]
@@ -69,6 +69,7 @@ def test_a_kink_or_a_jump_between_close_values():
 
 
 @pytest.mark.compat
+@pytest.mark.slow_under("interpret")
 def test_the_stiffness_at_rest(implementation):
     def energy(t):
         return jnp.trace(js.linalg.spectral(jnp.square, jnp.array([[1, t, 0], [t, 1, 0], [0, 0, 1]])))
@@ -87,7 +88,11 @@ def numpy_power(x):
 
 
 @pytest.mark.filterwarnings("ignore:logm result may be inaccurate")
-@pytest.mark.parametrize("modes", SECOND_ORDER, ids=lambda modes: "-".join(mode.__name__ for mode in modes))
+@pytest.mark.parametrize(
+    "modes",
+    [pytest.param(modes, marks=() if modes[0] is reverse else pytest.mark.slow) for modes in SECOND_ORDER],
+    ids=lambda modes: "-".join(mode.__name__ for mode in modes),
+)
 def test_parameters(x64, modes):
     """At an exponent of 2 a quadrature is exact between any two values, but its derivative in the exponent is not."""
     points = np.array([[*with_values(w).ravel(), 2] for w in ([1.5, 1.5], [1.5, 1.5 + 1e-9], [0.1, 4])])
@@ -100,7 +105,7 @@ def test_parameters(x64, modes):
     np.testing.assert_allclose(jax.jit(batched)(points), expected, rtol=1e-4)
 
 
-@pytest.mark.parametrize("order", ["aaa", "paa", "apa", "aap"])
+@pytest.mark.parametrize("order", ["aaa", "aap", *(pytest.param(x, marks=pytest.mark.slow) for x in ("paa", "apa"))])
 def test_third_derivatives_are_right_or_nan(order):
     e = symmetric(2, 2).astype("f4")
 
@@ -117,7 +122,7 @@ def cube(w):
     return w**3
 
 
-@pytest.mark.parametrize("side", [1, 4, 6])
+@pytest.mark.parametrize("side", [1, pytest.param(4, marks=pytest.mark.slow), 6])
 def test_sides(side):
     a = with_values(1.0 + np.arange(side) // 2).astype("f4")
     e = symmetric(side, side).astype("f4")

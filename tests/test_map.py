@@ -37,6 +37,7 @@ def _energy(x, tets, *rest):
 
 @pytest.mark.compat
 @on_one_kernel_back_end
+@pytest.mark.slow_under("xla")
 def test_a_mesh_energy_to_third_order(implementation, random):
     x, tets, *rest = _mesh()
     v = values(random, x.shape)
@@ -149,6 +150,7 @@ def _cube_root(a, shift=0.0):
 
 @pytest.mark.compat
 @on_one_kernel_back_end
+@pytest.mark.slow_under("xla")
 def test_while_loop_to_third_order(implementation, x64, random):
     a, v = random.uniform(2, 9, E), random.normal(size=E)
     expected = np.cbrt(a).sum(), a ** (-2 / 3) / 3, -2 / 9 * a ** (-5 / 3) * v, 10 / 27 * a ** (-8 / 3) * v**2
@@ -186,6 +188,7 @@ def test_half_precision_results_are_summed_in_f32(implementation):
     assert jax.grad(lambda k: js.map(lambda x: k * x, js.total)(ones))(ones[0]) == 4992
 
 
+@pytest.mark.slow_under("interpret")
 def test_a_transfer_to_27_nodes(implementation, random):
     args = random.uniform(0, 5, (E, 3)).astype("f4"), values(random, (E, 3)), values(random, (E, 3, 3))
     nodes = bodies.grid_nodes(args[0])
@@ -277,6 +280,7 @@ def test_errors(call, message):
 
 
 @on_one_kernel_back_end
+@pytest.mark.slow_under("xla")
 def test_forces_on_the_real_mesh(implementation, real_data):
     mesh = np.load(real_data("spot_mesh.npz"))
     vertices, tets = mesh["tet_vertices"].astype("f8"), mesh["tets"]

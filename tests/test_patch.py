@@ -44,6 +44,7 @@ def test_a_function_traced_outside_is_not_mistaken_for_one_traced_inside():
 
 
 @on_one_kernel_back_end
+@pytest.mark.slow_under("xla")
 def test_the_models_of_jraph(implementation, random):
     jraph = pytest.importorskip("jraph")
     senders, receivers = random.integers(0, 20, (2, 90))

@@ -164,12 +164,13 @@ def seeds(quick, slow):
 
 
 @seeds([(1, 1)], slow=60)
+@pytest.mark.slow_under("interpret", "xla")
 def test_values_and_derivatives(implementation, seed, depth):
     function, x, expected = problem(seed, depth)
     assert_close(jit_once(lambda x: function(x))(x), expected, 1e-9, scale=1)
 
 
-@seeds([(2, 0)], slow=20)
+@seeds([pytest.param(2, 0, marks=pytest.mark.slow)], slow=20)
 def test_through_the_gpu_checks(check_kernels, seed, depth):
     function, x, expected = problem(seed, depth)
     check_kernels(function, x, expected=expected, rtol=1e-8, atol=1e-8, allow_spills=True)

@@ -34,6 +34,8 @@ def _ids(random):
 @pytest.mark.parametrize(
     ("dtype", "row"), [pytest.param("float32", (), marks=pytest.mark.compat), ("bfloat16", (8,)), ("float64", (2, 3))]
 )
+@pytest.mark.slow_under("interpret", unless={"dtype": ["float32"]})
+@pytest.mark.slow_under("xla", unless={"dtype": ["float32", "bfloat16"]})
 def test_values(implementation, random, dtype, row):
     ids = _ids(random)
     data = poisoned(values(random, (E, *row), dtype), ids, N)
@@ -44,8 +46,11 @@ def test_values(implementation, random, dtype, row):
         assert_close(result, oracle.segment(name, data, ids, N), scale=1 if name in CANCELLING else 0)
 
 
-@pytest.mark.parametrize("name", SMOOTH)
+@pytest.mark.parametrize(
+    "name", [pytest.param(x, marks=pytest.mark.slow) if x in ("min", "variance") else x for x in SMOOTH]
+)
 @on_one_kernel_back_end
+@pytest.mark.slow_under("xla", unless={"name": ["max", "mean", "softmax", "logsumexp"]})
 def test_derivatives_to_second_order(implementation, x64, random, name):
     ids = _ids(random)
     data, v = poisoned(values(random, (E, 2), "f8"), ids, N), poisoned(values(random, (E, 2), "f8"), ids, N)
@@ -68,6 +73,7 @@ def test_derivatives_to_second_order(implementation, x64, random, name):
 
 
 @pytest.mark.parametrize("dtype", ["int8", "uint32", "bool", "complex64", "float16"])
+@pytest.mark.slow_under("xla", unless={"dtype": ["bool", "complex64", "float16"]})
 def test_every_op_of_scatter(implementation, random, dtype):
     ids, ops = _ids(random), ["sum", "prod", "max", "min", "set"]
     operand, updates = values(random, (N, 4), dtype), values(random, (E, 4), dtype)
@@ -77,18 +83,26 @@ def test_every_op_of_scatter(implementation, random, dtype):
         assert_close(result, oracle.scatter(operand, ids, updates, op), scale=scale)
 
 
+SPECIAL = ["max", "min", "prod", "argmax", "argmin", "mean", "logsumexp"]
+
+
+@jax.jit
+def _of_special_values(data, ids):
+    return [*(ours(name)(data, ids, 12) for name in SPECIAL), js.scatter(data[:12], ids, data, "max")]
+
+
 @settings(max_examples=20)
 @given(
     data=st.lists(st.sampled_from([0.0, -0.0, 1.0, -1.0, 2.0, INF, -INF, NAN, -NAN]), min_size=24, max_size=24),
     ids=st.lists(st.integers(-1, 12), min_size=24, max_size=24),
 )
 def test_special_values(implementation, data, ids):
-    data, ids, names = np.float32(data), np.int32(ids), ["max", "min", "prod", "argmax", "argmin", "mean", "logsumexp"]
+    data = np.float32(data)
+    ids = np.int32(ids)
     with np.errstate(all="ignore"):
-        assert_close(
-            [ours(name)(data, ids, 12) for name in names], [oracle.segment(name, data, ids, 12) for name in names]
-        )
-        assert_close(js.scatter(data[:12], ids, data, "max"), oracle.scatter(data[:12], ids, data, "max"))
+        expected = [oracle.segment(name, data, ids, 12) for name in SPECIAL]
+        expected.append(oracle.scatter(data[:12], ids, data, "max"))
+    assert_close(_of_special_values(data, ids), expected)
 
 
 def _gradient(function, data, *args, pick=slice(None)):
@@ -96,6 +110,7 @@ def _gradient(function, data, *args, pick=slice(None)):
 
 
 @pytest.mark.compat
+@pytest.mark.slow_under("interpret")
 def test_corner_cases(implementation):
     one = np.zeros(3, int)
     assert _gradient(js.segment_prod, [2, 0, 4], one, 1).tolist() == [0, 8, 0]
@@ -127,6 +142,7 @@ def test_the_hessian_of_a_product_is_exact_at_zeros(implementation):
     ],
 )
 @on_one_kernel_back_end
+@pytest.mark.slow_under("xla", unless={"op": ["max", "set"]})
 def test_gradients_of_scatter_and_of_into(implementation, op, to_operand, to_updates):
     operand, ids, updates = jnp.array([2.0, 7, 3]), np.array([0, 0, 0, 2, 9]), jnp.array([2.0, 2, 0, 5, NAN])
     for function in (
@@ -151,17 +167,16 @@ def test_every_op_of_map(implementation, random):
     assert_close(results, [*expected, rows.min(0), (1 + wide(x[sources[live]]) / 9).prod(0)])
 
 
+@pytest.mark.slow_under("interpret")
 def test_a_skipped_element_ties_with_nothing(implementation):
     lowest = js.map(lambda x, y: x + y, js.total("max"))
-    assert jax.grad(lambda y: lowest(js.rows(jnp.array([-INF]), np.array([0, 5, 0])), y))(jnp.ones(3)).tolist() == [
-        0.5,
-        0,
-        0.5,
-    ]
+    gradient = jax.jit(jax.grad(lambda y: lowest(js.rows(jnp.array([-INF]), np.array([0, 5, 0])), y)))
+    assert gradient(np.ones(3, "f4")).tolist() == [0.5, 0, 0.5]
 
 
 @pytest.mark.parametrize("name", ["softmax", "log_softmax", "normalize", "max"])
 @on_one_kernel_back_end
+@pytest.mark.slow_under("xla", unless={"name": ["softmax"]})
 def test_half_precision_gradients_are_rounded_once(implementation, random, name):
     ids, x = np.arange(1200) % 2, random.integers(-3, 3, 1200).astype(jnp.bfloat16)
     cotangent = (9 + values(random, 2 if name == "max" else 1200)).astype(x.dtype)
@@ -172,6 +187,7 @@ def test_half_precision_gradients_are_rounded_once(implementation, random, name)
 
 
 @on_one_kernel_back_end
+@pytest.mark.slow_under("xla")
 def test_vmap_and_then_grad(implementation, random):
     ids, x, g = padded_ids(random, (3, E), N), values(random, (E, 2)), values(random, (3, E, 2))
     softmax = np.array([oracle.segment("softmax", x, i, N) for i in ids])
@@ -186,6 +202,7 @@ def test_vmap_and_then_grad(implementation, random):
 
 
 @pytest.mark.parametrize(("value", "count"), [(300.1, 100), (100.1, 1000), (12345.678, 7)])
+@pytest.mark.slow_under("interpret")
 def test_a_constant_segment_has_no_variance(implementation, value, count):
     x, ids = jnp.full(1000, value), np.where(np.arange(1000) < count, 0, -1)
     assert js.segment_std(x, ids, 1) == 0 and not js.segment_normalize(x, ids, 1).any()
@@ -209,6 +226,7 @@ def test_a_python_number_that_fits_a_narrow_operand():
     assert jax.jit(lambda x: js.scatter(x, [0], 200, "max"))(jnp.ones(2, "u1")).tolist() == [200, 1]
 
 
+@pytest.mark.slow_under("interpret")
 def test_empty_segments_counts_and_types(implementation):
     x, ids = jnp.array([1, 2, 4]), np.array([0, 0, 2])
     assert js.segment_max(x, ids).tolist() == [2, -(2**31), 4]
@@ -235,6 +253,7 @@ def test_a_tuple_of_ids_checks_each_against_its_own_axis(implementation, random)
 @pytest.mark.parametrize(
     ("axis", "ids_shape", "op"), [(0, (7, 4, 3), "max"), (1, (5, 6, 1), "set"), (-1, (1, 4, 20), "sum")]
 )
+@pytest.mark.slow_under("interpret", unless={"op": ["set"]})
 def test_along_an_axis(implementation, random, axis, ids_shape, op):
     x = values(random, (5, 4, 3))
     ids = padded_ids(random, ids_shape, x.shape[axis])
@@ -250,6 +269,7 @@ def test_along_an_axis(implementation, random, axis, ids_shape, op):
     assert_close(results, (picked, np.moveaxis(expected, -1, axis)))
 
 
+@pytest.mark.slow_under("interpret", "xla")
 def test_segments_from_counts_and_offsets(implementation, random):
     x, counts = values(random, (E, 32)), np.array([0, 20, 1, 0, 30, 0], np.int8)
     ids = np.concatenate([np.repeat(np.arange(6), counts), [-1] * 10])

@@ -21,7 +21,7 @@ from pallas_kernels import launch
 from tests import oracle
 from tests.conftest import KERNELS
 from tests.gpu_checks import compile_for_gpu
-from tests.helpers import assert_close, padded_ids, poisoned, schedules, values, wide
+from tests.helpers import assert_close, jit_once, padded_ids, poisoned, schedules, values, wide
 
 pytestmark = pytest.mark.optimised
 
@@ -34,6 +34,7 @@ def _bits(tree):
 
 
 @pytest.mark.parametrize("how", ["segment_sum", "total"])
+@pytest.mark.slow_under("interpret", unless={"how": ["segment_sum"]})
 def test_a_million_tenths(kernels, how):
     tenths = jnp.full(10**6, 0.1)
     total = (
@@ -97,7 +98,7 @@ def _in_shuffled_order(seed, function, *args):
         return launch.run(dataclasses.replace(kernel, target=dataclasses.replace(kernel.target, seed=seed)), operands)
 
     with js.options(implementation="interpret"), launch.intercept(run):
-        return jax.jit(function)(*args)
+        return jit_once(function)(*args)
 
 
 @pytest.mark.parametrize("mode", [{}, *MODES], ids=str)
@@ -121,7 +122,7 @@ def test_plain_lax_sorts_where_its_scatter_is_atomic(random, monkeypatch):
     monkeypatch.setattr(lowering, "_environment", lambda *_: Environment(platform="tpu"))
     x, ids = values(random, (300, 3)), padded_ids(random, 300, 40)
     with js.options(deterministic=True):
-        assert_close(jax.jit(_work)(x, ids), _expected(x, ids), scale=1)
+        assert_close(jit_once(_work)(x, ids), _expected(x, ids), scale=1)
         expected = oracle.segment_sum(oracle.gather(x[:9], ids[::-1]), ids, 40)
         assert_close(js.propagate(x[:9], ids[::-1], ids, 40), expected)
         assert "stablehlo.sort" in jax.jit(lambda x, i: js.segment_sum(x, i, 40)).lower(x, ids).as_text()
@@ -273,6 +274,7 @@ def test_the_same_bits_in_any_order_on_any_implementation_and_within_the_bound(x
         assert abs(Fraction(total) - exact) <= bound
 
 
+@pytest.mark.slow_under("interpret")
 def test_the_ends_of_the_range_of_f64_and_a_long_segment(implementation, x64):
     with js.options(order_independent=True):
         x = np.array([1.5e308, 1.5e308, -1.5e308, 3e-308, 3e-308, -np.inf, 1e308, -np.inf, np.inf])
@@ -283,6 +285,7 @@ def test_the_ends_of_the_range_of_f64_and_a_long_segment(implementation, x64):
         assert js.segment_sum(almost_two, np.zeros(2**15 - 1, int)) == np.float32(float(almost_two) * (2**15 - 1))
 
 
+@pytest.mark.slow_under("interpret", "xla")
 def test_what_is_built_on_sums_is_order_independent_too(implementation, random):
     x, ids, order = values(random, (300, 4)), padded_ids(random, 300, 7), random.permutation(300)
 

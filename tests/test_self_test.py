@@ -112,6 +112,7 @@ def test_the_kernel_passes_the_checks():
     check_kernel(None if card() else 90)
 
 
+@pytest.mark.slow
 def test_the_kernel_passes_the_checks_for_the_oldest_card():
     if jax.__version_info__ < (0, 11):
         pytest.skip("below sm_90 the kernels need JAX 0.11")

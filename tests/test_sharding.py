@@ -60,7 +60,7 @@ def test_the_gradient_of_a_sum_needs_one_all_reduce(random, kind, implementation
     assert collectives == ["all-reduce"] and explained.count(implementation) == 2
 
 
-@pytest.mark.parametrize("kind", [AxisType.Explicit, AxisType.Auto])
+@pytest.mark.parametrize("kind", [AxisType.Explicit, pytest.param(AxisType.Auto, marks=pytest.mark.slow)])
 def test_every_operation_and_its_gradient_with_the_elements_sharded(random, kind):
     def everything(arrays, ids, others):
         x, table = arrays

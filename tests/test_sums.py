@@ -36,6 +36,7 @@ def test_scatter_adds_duplicates(implementation):
         (1, 1, (17,), False),
     ],
 )
+@pytest.mark.slow_under("interpret", unless={"row": [(), (3,), (2,), (64,), (17,)]})
 def test_sum_and_gather_ignore_padding(implementation, random, elements, segments, row, is_sorted):
     ids = padded_ids(random, elements, segments)
     ids = np.sort(ids) if is_sorted else ids
@@ -45,6 +46,7 @@ def test_sum_and_gather_ignore_padding(implementation, random, elements, segment
 
 
 @pytest.mark.parametrize(("dtype", "width"), list(zip(DTYPES, [5, 8, 3, 4, 1, 16, 2, 7, 3, 6], strict=True)))
+@pytest.mark.slow_under("xla", unless={"dtype": ["bfloat16", "complex64", "int8", "uint64", "bool"]})
 def test_dtypes(implementation, x64, random, dtype, width):
     ids, data, start = (
         padded_ids(random, 300, 40),
@@ -107,6 +109,7 @@ def test_the_other_arguments_of_jax_ops(implementation):
     ids_shape=st.lists(st.integers(1, 6), max_size=2),
     data=st.data(),
 )
+@pytest.mark.slow_under("interpret")
 def test_any_axis_and_any_shape_of_ids(implementation, shape, ids_shape, data):
     random, axis = np.random.default_rng(0), data.draw(st.integers(0, len(shape) - 1))
     operand, ids = values(random, shape), padded_ids(random, ids_shape, shape[axis])
@@ -141,6 +144,7 @@ def test_an_operand_that_is_also_the_updates(implementation):
 
 
 @pytest.mark.parametrize(("name", "width"), [("cora.npz", 16), ("pubmed_edges.npz", 3), ("wiki_vote.npz", 40)])
+@pytest.mark.slow_under("interpret", "xla", unless={"name": ["cora.npz"]})
 def test_real_graphs(implementation, real_data, random, name, width):
     graph = np.load(real_data(name))
     senders, receivers = graph["senders"], graph["receivers"]

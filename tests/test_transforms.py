@@ -92,6 +92,7 @@ def test_vmap_over_any_argument_and_axis(implementation, random, axes):
     assert_close(both(*args), [np.stack(results) for results in zip(*expected, strict=True)], scale=1)
 
 
+@pytest.mark.slow_under("interpret")
 def test_nested_vmap_of_wide_rows_and_its_gradient(implementation, random):
     ids, x = padded_ids(random, (2, 1500), 3), values(random, (3, 1500, 520))
     grid = jax.vmap(jax.vmap(lambda x, i: js.segment_sum(x, i, 3), (None, 0)), (0, None))

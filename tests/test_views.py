@@ -1,10 +1,13 @@
 """Views, and arrays of more than 2**31 items."""
 
+import functools
+import itertools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import assume, given, settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jaxscatter as js
@@ -22,6 +25,8 @@ VIEWS = {
 
 
 @pytest.mark.parametrize("name", VIEWS)
+@pytest.mark.slow_under("interpret", unless={"name": ["reversed", "diagonal"]})
+@pytest.mark.slow_under("xla", unless={"name": ["strided", "transposed", "reshaped"]})
 def test_sums_and_their_gradients(implementation, random, name):
     x = values(random, (30, 6, 16))
     seen, places = VIEWS[name](x), VIEWS[name](np.arange(x.size).reshape(x.shape))
@@ -36,6 +41,7 @@ def test_sums_and_their_gradients(implementation, random, name):
     assert_close(both(x), (oracle.segment_sum(seen, ids, 5), gradient), scale=1)
 
 
+@pytest.mark.slow_under("interpret", "xla")
 def test_views_are_accepted_wherever_data_is(implementation, random):
     x, ids = values(random, (40, 3, 7)), padded_ids(random, 20, 20)
 
@@ -65,14 +71,22 @@ def test_vmap(implementation, random, name, axis):
     assert_close(total, np.array([oracle.segment_sum(VIEWS[name](item), ids, 5) for item in x]), scale=1)
 
 
+@functools.cache
+def _slices_that_are_not_empty(size):
+    ends = [None, *range(-size, size + 1)]
+    steps = [None, *range(-size, 0), *range(1, size + 1)]
+    slices = itertools.starmap(slice, itertools.product(ends, ends, steps))
+    return st.sampled_from([each for each in slices if range(size)[each]])
+
+
 @settings(max_examples=300)
 @given(data=st.data())
 def test_strides_are_those_of_numpy(data):
     base = np.arange(4 * 6 * 4).reshape(4, 6, 4)
-    index, order = tuple(data.draw(st.slices(size)) for size in base.shape), data.draw(st.permutations(range(3)))
+    index = tuple(data.draw(_slices_that_are_not_empty(size)) for size in base.shape)
+    order = data.draw(st.permutations(range(3)))
     expected, view = base[index].transpose(order), js.view(base)[index].transpose(order)
-    first = data.draw(st.sampled_from([1, 2, 3, 4, 6, 8]))
-    assume(expected.size and expected.size % first == 0)
+    first = data.draw(st.sampled_from([size for size in (1, 2, 3, 4, 6, 8) if expected.size % size == 0]))
     reshaped = expected.reshape(first, -1)
     if not np.shares_memory(reshaped, base):
         with pytest.raises(ValueError, match="not evenly spaced"):
@@ -83,7 +97,9 @@ def test_strides_are_those_of_numpy(data):
 
 
 @pytest.mark.parametrize(
-    "take", [lambda x: x[::-1], lambda x: x[::2, 3:67], lambda x: x.T], ids=["reversed", "strided", "transposed"]
+    "take",
+    [pytest.param(lambda x: x[::-1], marks=pytest.mark.slow), lambda x: x[::2, 3:67], lambda x: x.T],
+    ids=["reversed", "strided", "transposed"],
 )
 def test_a_view_is_never_copied(take):
     x = jax.ShapeDtypeStruct((20_000, 20_000), "f4")
