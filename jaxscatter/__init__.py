@@ -18,6 +18,7 @@ from jaxscatter._ops.reductions import segment_max, segment_min, segment_prod, s
 from jaxscatter._ops.statistics import segment_argmax, segment_argmin, segment_mean, segment_std, segment_variance
 from jaxscatter._ops.vmap import vmap
 from jaxscatter._transforms.explain import explain
+from jaxscatter._transforms.fuse import fuse
 from jaxscatter._transforms.patch import patch
 
 __version__ = "0.1.0"
@@ -27,6 +28,7 @@ __all__ = [
     "each",
     "edge_dot",
     "explain",
+    "fuse",
     "gather",
     "gather_along_axis",
     "gather_mv",

@@ -20,6 +20,7 @@ from tests.helpers import assert_close, padded_ids, values
 # From the top. A package may import those after it.
 LAYERS = [
     "jaxscatter._transforms",
+    "jaxscatter._fusion",
     "jaxscatter.linalg",
     "jaxscatter._ops",
     "jaxscatter._frontend",

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import importlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -15,17 +16,21 @@ NEWEST_JAX = "0.12.1"
 # Names are imported rather than their modules, so that one which has moved fails here and not at its first use.
 try:
     from jax._src import compilation_cache
+    from jax._src.checkify import checkify_jaxpr, error_checks
     from jax._src.compilation_cache import _initialize_cache
-    from jax._src.config import _check_vma
+    from jax._src.config import _check_vma, compute_on_context_manager
     from jax._src.core import Trace as Trace
     from jax._src.core import internal_mutable_array_effect, trace_ctx
-    from jax._src.interpreters.partial_eval import DynamicJaxprTrace
+    from jax._src.interpreters.batching import batch_jaxpr2
+    from jax._src.interpreters.mlir import core_call_lowering
+    from jax._src.interpreters.partial_eval import DynamicJaxprTrace, lower_jaxpr2
     from jax._src.lax.lax import _convert_element_type
     from jax._src.lru_cache import _CACHE_SUFFIX
     from jax._src.numpy.linalg import EighResult as EighResult
     from jax._src.numpy.linalg import SVDResult as SVDResult
     from jax._src.random.threefry2x32 import threefry_prng_impl
-    from jax._src.source_info_util import is_user_filename, register_exclusion, summarize
+    from jax._src.sharding_impls import UnspecifiedValue
+    from jax._src.source_info_util import NameStack, is_user_filename, register_exclusion, summarize, user_frame
     from jax._src.state.discharge import discharge_state
     from jax._src.util import weakref_lru_cache
     from jax.extend.core import ClosedJaxpr, JaxprEqn
@@ -38,8 +43,11 @@ except ImportError as error:
         f"lacks. Upgrade jaxscatter, or run `pip install 'jax>={OLDEST_JAX},<={NEWEST_JAX}'`."
     ) from error
 
+batch_jaxpr = batch_jaxpr2
 weak_cache = weakref_lru_cache
 threefry = threefry_prng_impl
+
+_SPARSE_PRODUCTS = ("bcoo_dot_general", "bcsr_dot_general", "coo_matvec", "coo_matmat", "csr_matvec", "csr_matmat")
 
 
 def plain_type(x: Any) -> jax.ShapeDtypeStruct:
@@ -60,9 +68,44 @@ def source_line(eqn: JaxprEqn) -> str:
     return summarize(eqn.source_info)
 
 
+def source_place(eqn: JaxprEqn) -> tuple[str, int] | None:
+    """The file and the number of that line."""
+    frame = user_frame(eqn.source_info.traceback)
+    return None if frame is None else (frame.file_name, frame.start_line)
+
+
 def scopes(eqn: JaxprEqn) -> list[str]:
     """The names of the scopes and transforms round an equation, within its own jaxpr."""
     return [scope.name for scope in eqn.source_info.name_stack.stack]
+
+
+def unnamed(eqn: JaxprEqn) -> JaxprEqn:
+    """An equation outside all scopes."""
+    return eqn.replace(source_info=eqn.source_info.replace(name_stack=NameStack()))
+
+
+def source_within(caller: JaxprEqn, eqn: JaxprEqn, takes_line: bool) -> Any:
+    """Where an equation of a call comes from, once it stands in that call's place."""
+    source = (caller if takes_line else eqn).source_info
+    return source.replace(name_stack=caller.source_info.name_stack + eqn.source_info.name_stack)
+
+
+def is_annotated(eqn: JaxprEqn) -> bool:
+    """Whether an equation was traced under `compute_on` or `set_xla_metadata`."""
+    return _is_annotating(eqn.ctx)
+
+
+@functools.lru_cache(maxsize=64)
+def _is_annotating(context: Any) -> bool:
+    with context.manager:
+        return bool(context.xla_metadata or compute_on_context_manager.value)
+
+
+def is_unconstrained(jit: JaxprEqn) -> bool:
+    """Whether an inner `jit` names no sharding and no layout."""
+    shardings = (*jit.params["in_shardings"], *jit.params["out_shardings"])
+    layouts = (*jit.params["in_layouts"], *jit.params["out_layouts"])
+    return all(isinstance(x, UnspecifiedValue) for x in shardings) and all(x is None for x in layouts)
 
 
 def is_staging() -> bool:
@@ -99,6 +142,15 @@ def defined_in_library(jaxpr: ClosedJaxpr) -> bool:
 def expansion(eqn: JaxprEqn) -> Callable[..., Any] | None:
     """The definition of one of JAX's high-level primitives, in terms of the others."""
     return eqn.primitive.to_lojax if eqn.primitive.name == "call_hi_primitive" else None
+
+
+def sparse_definition(eqn: JaxprEqn) -> Callable[..., Any] | None:
+    """The gathers and scatters that JAX lowers a product of `jax.experimental.sparse` to, unless it calls cuSPARSE."""
+    name = eqn.primitive.name
+    if name not in _SPARSE_PRODUCTS:
+        return None
+    storage, _, _ = name.partition("_")
+    return vars(importlib.import_module(f"jax.experimental.sparse.{storage}"))[f"_{name}_impl"]
 
 
 def iterative_function(name: str) -> Callable[..., Any]:
@@ -151,6 +203,32 @@ def without_refs(body: ClosedJaxpr) -> ClosedJaxpr:
 def register_dce(primitive: Any, rule: Callable[[Sequence[bool], JaxprEqn], Any]) -> None:
     # JAX 0.12 passes the live inputs between these two arguments.
     dce_rules[primitive] = lambda used, *rest: rule(used, rest[-1])
+
+
+def register_checked_call(primitive: Any) -> None:
+    """Lets checkify look inside a primitive that only calls its `jaxpr`. What it checks is then plain JAX."""
+
+    def rule(*args: Any, jaxpr: ClosedJaxpr, **_: Any) -> Any:
+        first = len(args) - len(jaxpr.in_avals)
+        *context, error, enabled = args[:first]  # JAX 0.12 has the context.
+        return checkify_jaxpr(*context, jaxpr, enabled, error, *args[first:])
+
+    error_checks[primitive] = rule
+
+
+def keep_high_level_inside(primitive: Any) -> None:
+    """Tells JAX that a primitive's lowering deals with the high-level primitives in its jaxpr."""
+    primitive.is_high = lambda *avals, **params: False
+
+
+def without_high_level(jaxpr: ClosedJaxpr) -> ClosedJaxpr:
+    """A jaxpr with JAX's high-level primitives written in terms of the others."""
+    return lower_jaxpr2(jaxpr) if jaxpr.jaxpr.is_high else jaxpr
+
+
+def lower_call(ctx: Any, args: Sequence[Any], jaxpr: ClosedJaxpr, name: str) -> Sequence[Any]:
+    """Lowers a jaxpr as it is. `lower_fun` would trace it again, which takes as long as the first time."""
+    return core_call_lowering(ctx, *args, name=name, call_jaxpr=jaxpr)
 
 
 def closed(jaxpr: Any) -> ClosedJaxpr:

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 from jax.extend import core
-from jax.extend.core import ClosedJaxpr, JaxprEqn
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Var
 from jax.interpreters import partial_eval as pe
 from jax.interpreters import xla
 
@@ -116,6 +116,24 @@ def run_part(body: ClosedJaxpr, wanted: Iterable[bool], *args: Any) -> list[Any]
     return run(part, *pick(args, reads))
 
 
+def variables(atoms: Iterable[Any]) -> dict[Var, None]:
+    """The variables among some atoms, as a set that keeps its order."""
+    return dict.fromkeys(atom for atom in atoms if not isinstance(atom, core.Literal))
+
+
+def needed_for(results: Iterable[Any], eqns: Sequence[JaxprEqn]) -> tuple[list[JaxprEqn], list[Var]]:
+    """The equations that some results need, and the variables that those start from."""
+    needed = variables(results)
+    kept = []
+    for eqn in reversed(eqns):
+        if any(var in needed for var in eqn.outvars):
+            kept.append(eqn)
+            for var in eqn.outvars:
+                needed.pop(var, None)
+            needed |= variables(eqn.invars)
+    return kept[::-1], list(needed)
+
+
 def equations(jaxpr: Any) -> Iterator[JaxprEqn]:
     """Every equation, those of nested jaxprs included."""
     for eqn in jaxpr.eqns:
@@ -153,11 +171,19 @@ def _loop_with_many_tests(
     *args: jax.Array, cond_jaxpr: Any, body_jaxpr: Any, cond_nconsts: int, body_nconsts: int
 ) -> list[jax.Array]:
     """Runs what vmap makes of a loop: it goes on while any test holds, and the leading axes have a test each."""
-    test_constants, body_constants, initial = split(args, cond_nconsts, body_nconsts)
+    of_test, of_body, initial = split(args, cond_nconsts, body_nconsts)
+    return while_any(
+        lambda state: run(cond_jaxpr, *of_test, *state)[0], lambda state: run(body_jaxpr, *of_body, *state), initial
+    )
 
-    def tested(state: Sequence[jax.Array]) -> tuple[jax.Array, list[jax.Array]]:
-        (tests,) = run(cond_jaxpr, *test_constants, *state)
-        return tests, list(state)
+
+def while_any(test: Callable[..., Any], body: Callable[..., Any], initial: list[jax.Array]) -> list[jax.Array]:
+    """`lax.while_loop` on a list of arrays, whose leading axes may have a test each."""
+    if jax.eval_shape(test, initial).size == 1:
+        return jax.lax.while_loop(lambda state: jnp.reshape(test(state), ()), body, initial)
+
+    def tested(state: list[jax.Array]) -> tuple[jax.Array, list[jax.Array]]:
+        return test(state), state
 
     def step(carry: tuple[jax.Array, list[jax.Array]]) -> tuple[jax.Array, list[jax.Array]]:
         tests, state = carry
@@ -165,8 +191,7 @@ def _loop_with_many_tests(
         def where_going_on(new: jax.Array, old: jax.Array) -> jax.Array:
             return jnp.where(jnp.expand_dims(tests, range(tests.ndim, old.ndim)), new, old)
 
-        advanced = run(body_jaxpr, *body_constants, *state)
-        return tested(list(map(where_going_on, advanced, state)))
+        return tested(list(map(where_going_on, body(state), state)))
 
     _, final = jax.lax.while_loop(lambda carry: carry[0].any(), step, tested(initial))
     return final

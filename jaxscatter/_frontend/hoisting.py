@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import enum
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -14,7 +14,7 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var
 
 from jaxscatter._core import compat, jaxprs
 from jaxscatter._core.dtypes import SUPPORTED
-from jaxscatter._core.jaxprs import omit, pick
+from jaxscatter._core.jaxprs import needed_for, omit, pick, variables
 from jaxscatter._core.program import abstract
 from jaxscatter._scalarize import folding, functions, support
 from jaxscatter._scalarize.arrays import MAX_ITEMS, SMALL
@@ -68,7 +68,7 @@ def split(body: ClosedJaxpr, shared: tuple[bool, ...], elements: Any, folds_arra
         constvars=constants, invars=[*handed, *omit(args, shared)], outvars=results, eqns=for_each
     )
 
-    for_once, inputs = _needed_for(handed, flat.eqns)
+    for_once, inputs = needed_for(handed, flat.eqns)
     captured = [var for var in inputs if var in flat.values]
     once = body.jaxpr.replace(constvars=captured, invars=list(pick(args, shared)), outvars=handed, eqns=for_once)
     return Split(
@@ -162,7 +162,7 @@ class _FlatBody:
     def _evaluate(self, eqn: JaxprEqn) -> list[Var]:
         """Computes an equation of constants now."""
         pending = [step for step in self.eqns if self._computed.keys().isdisjoint(step.outvars)]
-        earlier, _ = _needed_for(eqn.invars, pending)
+        earlier, _ = needed_for(eqn.invars, pending)
         values = collections.ChainMap(self._computed, self.values)
         # The default device may be one that is only described, for compiling ahead of time.
         with jax.core.eval_context(), compat.one_device(), jax.default_device(None):
@@ -209,27 +209,9 @@ def _as_constant(value: Any, aval: Any, folds_arrays: bool) -> np.ndarray | None
     return value if folds(value) else None
 
 
-def _variables(atoms: Iterable[Any]) -> dict[Var, None]:
-    """The variables among some atoms, as a set that keeps its order."""
-    return dict.fromkeys(atom for atom in atoms if not isinstance(atom, Literal))
-
-
-def _needed_for(results: Iterable[Any], eqns: Sequence[JaxprEqn]) -> tuple[list[JaxprEqn], list[Var]]:
-    """The equations that some results need, and the variables that those start from."""
-    needed = _variables(results)
-    kept = []
-    for eqn in reversed(eqns):
-        if any(var in needed for var in eqn.outvars):
-            kept.append(eqn)
-            for var in eqn.outvars:
-                needed.pop(var, None)
-            needed |= _variables(eqn.invars)
-    return kept[::-1], list(needed)
-
-
 def _for_each_element(flat: _FlatBody, results: Sequence[Any], elements: Any) -> tuple[list[JaxprEqn], list[Var]]:
     """The equations that stay with the elements, and the variables that those start from."""
-    needed = _variables(results)
+    needed = variables(results)
     # The variables of which more is used than a few items that are looked up.
     used_whole = set(needed)
     kept = []
@@ -244,9 +226,9 @@ def _for_each_element(flat: _FlatBody, results: Sequence[Any], elements: Any) ->
         kept.append(eqn)
         for var in eqn.outvars:
             needed.pop(var, None)
-        needed |= _variables(eqn.invars)
+        needed |= variables(eqn.invars)
         if not is_lazy:
-            used_whole.update(_variables(eqn.invars[1:] if name in _LOOKUPS else eqn.invars))
+            used_whole.update(variables(eqn.invars[1:] if name in _LOOKUPS else eqn.invars))
     return kept[::-1], list(needed)
 
 

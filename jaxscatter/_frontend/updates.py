@@ -33,7 +33,7 @@ def combine_into(grid: Segmentation, operand: Array, updates: Any, op: str) -> A
     checks.holds(operand.dtype, "the operand", updates, "updates", reduction)
     overwrites = op == "set"
     if overwrites:
-        grid = _without_overwritten(grid)
+        grid = without_overwritten(grid)
     output = Output(
         dims=grid.dims, shape=grid.segment_shape, dtype=operand.dtype, reduction=reduction, overwrites=overwrites
     )
@@ -44,7 +44,7 @@ def _is_overwritten(position: Array, last: Array) -> Array:
     return position != last
 
 
-def _without_overwritten(grid: Segmentation) -> Segmentation:
+def without_overwritten(grid: Segmentation) -> Segmentation:
     """Makes padding of every element that a later one overwrites, by one more array of ids, with one good value."""
     alone = grid.ids_alone()
     if choose.finds_last_by_sorting(ids=math.prod(alone.shape), segments=math.prod(alone.segment_shape)):

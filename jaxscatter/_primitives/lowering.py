@@ -7,7 +7,7 @@ import contextvars
 import dataclasses
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -38,13 +38,13 @@ class Step(NamedTuple):
     schedule: Choice | None
 
 
-_steps: contextvars.ContextVar[list[Step] | None] = contextvars.ContextVar("steps", default=None)
+_steps: contextvars.ContextVar[list[Step | str] | None] = contextvars.ContextVar("steps", default=None)
 
 
 @contextlib.contextmanager
-def recording() -> Iterator[list[Step]]:
-    """Collects the steps of whatever is lowered inside it."""
-    steps: list[Step] = []
+def recording() -> Iterator[list[Step | str]]:
+    """Collects the steps of whatever is lowered inside it, and the notes between them."""
+    steps: list[Step | str] = []
     token = _steps.set(steps)
     try:
         yield steps
@@ -56,6 +56,13 @@ def _record(step: Step) -> None:
     steps = _steps.get()
     if steps is not None:
         steps.append(step)
+
+
+def note(text: Callable[[], str]) -> None:
+    """Adds a line to a recording. The text is only made if there is one."""
+    steps = _steps.get()
+    if steps is not None:
+        steps.append(text())
 
 
 def execute(program: Program, operands: Operands, environment: Environment) -> list[Array]:
@@ -118,7 +125,7 @@ def _automatic_devices(context: Any, mesh: Any) -> int:
     return getattr(context.axis_context, "num_devices", 1)
 
 
-def _environment(ctx: Any, mesh: Any) -> Environment:
+def environment_of(ctx: Any, mesh: Any) -> Environment:
     context = ctx.module_context
     platform = " and ".join(ctx.platforms or context.platforms)
     return Environment(
@@ -159,7 +166,7 @@ def _sums_by_row_programs(program: Program, environment: Environment) -> list[bo
 
 def _lower(ctx: Any, *args: Any, program: Program) -> Sequence[Any]:
     mesh = sharding.mesh_of([*ctx.avals_in, *ctx.avals_out])
-    environment = _environment(ctx, mesh)
+    environment = environment_of(ctx, mesh)
     small = _small_tables_for_all_devices(program, program.operands(ctx.avals_in), environment)
     large = _sums_by_row_programs(program, environment)
 

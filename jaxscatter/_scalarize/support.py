@@ -8,7 +8,7 @@ from jax.extend.core import JaxprEqn
 
 from jaxscatter._core import compat, jaxprs
 from jaxscatter._scalarize import translate
-from jaxscatter._scalarize.rules import registry
+from jaxscatter._scalarize.rules import elementwise, registry
 from jaxscatter._scalarize.scalars import Unsupported
 
 # Primitives whose rules build all the jaxprs that they hold.
@@ -18,7 +18,7 @@ _CONTROL = ("cond", "scan", "while")
 def refusal(jaxpr: Any) -> str | None:
     """Why a body cannot be built, if it has an operation, a parameter or a type that the rules lack."""
     for eqn in jaxpr.eqns:
-        if reason := _refusal(eqn):
+        if reason := refusal_of(eqn):
             return reason
     return None
 
@@ -27,10 +27,16 @@ def is_plain(eqn: JaxprEqn) -> bool:
     """Whether an equation has a rule and holds no loop, so that it folds away if its operands are constants."""
     inner = [step for jaxpr in jaxprs.inner_jaxprs(eqn) for step in jaxprs.equations(jaxpr)]
     has_loop = any(step.primitive.name in ("scan", *jaxprs.LOOPS) for step in (eqn, *inner))
-    return not has_loop and _refusal(eqn) is None
+    return not has_loop and refusal_of(eqn) is None
 
 
-def _refusal(eqn: JaxprEqn) -> str | None:
+def is_elementwise(name: str) -> bool:
+    """Whether a primitive is one that the kernels apply item by item."""
+    return name in registry.RULES and registry.RULES[name].build.__module__ == elementwise.__name__
+
+
+def refusal_of(eqn: JaxprEqn) -> str | None:
+    """Why one equation cannot be built."""
     name = eqn.primitive.name
     if isinstance(eqn.primitive, jaxprs.Defined):
         return None

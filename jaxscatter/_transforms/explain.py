@@ -68,8 +68,10 @@ def _type(output: Output) -> str:
     return f"{output.dtype}[{sizes}]"
 
 
-def _line(step: lowering.Step) -> str:
-    """Describes one kernel."""
+def _line(step: lowering.Step | str) -> str:
+    """Describes one kernel. A note is a line already."""
+    if isinstance(step, str):
+        return step
     results = ", ".join(map(_type, step.program.outputs))
     choices = ", ".join(f"{choice.name} ({choice.reason})" for choice in (step.implementation, step.schedule) if choice)
     line = f"{step.program.name} -> {results}: {choices}"

@@ -15,6 +15,7 @@ from jaxscatter._backends.choose.implementations import (
     implementation,
     may_be_a_kernel,
     self_test_verdict,
+    why_no_kernel,
 )
 from jaxscatter._backends.choose.schedules import schedule
 from jaxscatter._backends.choose.stock import (
@@ -58,4 +59,5 @@ __all__ = [
     "sums_by_whole_blocks",
     "sums_exactly",
     "vmap_obstacle",
+    "why_no_kernel",
 ]

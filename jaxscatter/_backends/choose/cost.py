@@ -14,11 +14,11 @@ from jaxscatter._core.program import Input, Output, Program, id_slots
 from jaxscatter._scalarize.arrays import SMALL
 
 # Fewer elements than this leave SIMD lanes or multiprocessors idle, where XLA would spread each element's own arrays.
-_FEWEST_ELEMENTS = {"cpu": 16, "cuda": 4096}
+FEWEST_ELEMENTS = {"cpu": 16, "cuda": 4096}
 # A row this long fills XLA's vectors by itself, and a kernel must transpose it to give each element a lane.
-_WIDE_SIDE = 32
+WIDE_SIDE = 32
 # Up to this many operations for each item that is read or written, the time goes to memory.
-_LIGHT_WORK = 8
+LIGHT_WORK = 8
 # From this many points an inner map is better as an axis of the grid than as a loop in each element.
 _INNER_GRID = 256
 DENSE = "most of its work is large dense products, which XLA blocks for the cache or the tensor cores"
@@ -37,11 +37,11 @@ def why_xla_is_faster(program: Program, platform: str) -> str | None:
     if _is_mostly_dense(counted):
         return DENSE
     rows = [block for spec, block in _blocks(program) if any(spec.dims)]
-    is_wide = any(side >= _WIDE_SIDE for block in rows for side in block.shape)
-    is_light = counted.operations <= _LIGHT_WORK * sum(block.size for block in rows)
+    is_wide = any(side >= WIDE_SIDE for block in rows for side in block.shape)
+    is_light = counted.operations <= LIGHT_WORK * sum(block.size for block in rows)
     if is_wide and is_light and counted.is_regular:
         return "it does little to each item of wide rows, which XLA fuses with its neighbours"
-    if math.prod(program.grid) < _FEWEST_ELEMENTS[platform] and counted.widest > SMALL:
+    if math.prod(program.grid) < FEWEST_ELEMENTS[platform] and counted.widest > SMALL:
         return "it has few elements with large arrays, over which XLA spreads the work"
     return None
 

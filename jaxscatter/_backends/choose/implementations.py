@@ -63,6 +63,23 @@ def implementation(program: Program, operands: Operands, environment: Environmen
     return Choice(wanted, f"the default on {environment.platform}")
 
 
+def why_no_kernel(program: Program, operands: Operands, environment: Environment) -> str | None:
+    """Why a program that stands for some of JAX's own operations would only run as such operations again."""
+    wanted = program.options.implementation or KERNELS.get(environment.platform, "xla")
+    is_reproducible = program.options.deterministic or program.options.order_independent
+    if program.row_axes is not None and is_reproducible:
+        return None
+    if wanted == "xla" or program.obstacle:
+        return None
+    if obstacle := _obstacle(program, wanted, environment):
+        # For a named implementation this is an error, which lowering the program raises.
+        return None if program.options.implementation else obstacle
+    if reason := _unsupported(program, operands, wanted):
+        return f"it cannot become a kernel, because of {reason}"
+    choice = implementation(program, operands, environment)
+    return choice.reason if choice.name == "xla" else None
+
+
 def may_be_a_kernel(program: Program, environment: Environment) -> bool:
     """Whether anything but XLA could run a program, as far as is known before its operands are divided."""
     if program.options.implementation == "xla" or environment.platform not in KERNELS:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -48,12 +49,18 @@ def of(body: ClosedJaxpr) -> Work:
     work = Work()
     pairs = zip(body.jaxpr.constvars, body.consts, strict=True)
     sparse = {var for var, x in pairs if isinstance(x, np.ndarray) and 2 * np.count_nonzero(x) <= x.size}
-    _add(work, body, turns=1, sparse=sparse)
+    _add(work, body.eqns, turns=1, sparse=sparse)
     return work
 
 
-def _add(work: Work, jaxpr: Any, turns: int, sparse: set[Any]) -> None:
-    for eqn in jaxpr.eqns:
+def of_equations(eqns: Iterable[JaxprEqn]) -> Work:
+    work = Work()
+    _add(work, eqns, turns=1, sparse=set())
+    return work
+
+
+def _add(work: Work, eqns: Iterable[JaxprEqn], turns: int, sparse: set[Any]) -> None:
+    for eqn in eqns:
         name = eqn.primitive.name
         if inner := _run_by(eqn):
             repeats = _repeats(eqn)
@@ -61,7 +68,7 @@ def _add(work: Work, jaxpr: Any, turns: int, sparse: set[Any]) -> None:
             if isinstance(eqn.params.get("program"), Program):
                 work.inner_points = max(work.inner_points, repeats)
             for part in inner:
-                _add(work, part, turns * repeats, sparse)
+                _add(work, part.eqns, turns * repeats, sparse)
         elif name not in unrolling.MOVES:
             operations = turns * _operations(eqn)
             work.operations += operations
@@ -113,10 +120,14 @@ def _is_dense(eqn: JaxprEqn) -> bool:
         return _items(eqn.invars[1]) >= DENSE_SIDE**2
     if eqn.primitive.name != "dot_general":
         return False
-    summed, batch = eqn.params["dimension_numbers"]
-    left, right = map(_shape, eqn.invars)
+    long_roles = [sides for sides in roles(eqn, *map(_shape, eqn.invars)) if max(sides, default=1) >= DENSE_SIDE]
+    return len(long_roles) >= 2
+
+
+def roles(product: JaxprEqn, left: Shape, right: Shape) -> tuple[list[int], list[int], list[int]]:
+    """The lengths of the axes of a product's rows, of what it sums, and of its columns, given its operands' shapes."""
+    summed, batch = product.params["dimension_numbers"]
     inner = [left[axis] for axis in summed[0]]
     rows = [side for axis, side in enumerate(left) if axis not in (*summed[0], *batch[0])]
     columns = [side for axis, side in enumerate(right) if axis not in (*summed[1], *batch[1])]
-    long_roles = [sides for sides in (rows, inner, columns) if max(sides, default=1) >= DENSE_SIDE]
-    return len(long_roles) >= 2
+    return rows, inner, columns

@@ -1,0 +1,321 @@
+"""The cost rule of `fuse`.
+
+XLA fuses itemwise operations by itself, but stores an array on each side of a scatter, a small product or a reduction
+over a short axis. A kernel wins by the bytes that it does not store. Costs are counted in operations on one item.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+from jax.extend.core import ClosedJaxpr, JaxprEqn
+
+from jaxscatter._backends.choose import work
+from jaxscatter._backends.choose.cost import FEWEST_ELEMENTS, LIGHT_WORK, WIDE_SIDE
+from jaxscatter._backends.choose.implementations import KERNELS, card_obstacle
+from jaxscatter._backends.environment import Environment
+from jaxscatter._core import compat, jaxprs
+from jaxscatter._core.dtypes import HALVES, is_inexact
+from jaxscatter._core.program import Options, Program, Shape, id_slots
+from jaxscatter._scalarize import support
+from jaxscatter._scalarize.arrays import SMALL
+from jaxscatter._scalarize.unrolling import MOVES
+
+# To read a byte from memory; to write one to fresh memory and read it back; and to read an item at an index.
+_READING = 3
+_STORING = 12
+_LOOKING_UP = 12
+# To bring an item of a wide row into its lane takes as long as XLA needs to store this many bytes.
+_TRANSPOSING = 8
+# Less work than this takes XLA about as long as it takes to start a kernel.
+_LEAST_WORK = 1 << 17
+_LEAST_ITEMS = 1 << 14
+# An element with a larger array than this does not stay in the cache, so it would save no traffic.
+_LARGEST_BLOCK = 1 << 16
+# From this side a product with shared weights is faster as one matrix product for all elements.
+_LAYER_SIDE = 16
+# A gathered or scattered row of this many items is better vectorised along the row.
+_WIDE_ROW = 16
+# A row program is meant to be short. What lies beyond this many operations is stored.
+LONGEST_ROW_BODY = 64
+
+# XLA runs these one matrix at a time, or each turn for all elements.
+_SERIAL = ("lu", "triangular_solve", "cholesky", "eigh", "svd", "qr", "while", "scan")
+_JOINS = ("concatenate", "stack", "pad", "dynamic_update_slice")
+_FOLDS = ("reduce_", "arg", "cum", "sort", "top_k")
+
+
+def obstacle(jaxpr: ClosedJaxpr, options: Options, environment: Environment) -> str | None:
+    """Why nothing of a function is fused."""
+    if not any(map(may_gain, jaxpr.eqns)):
+        return "it has nothing that XLA is slow at"
+    if has_symbolic_shapes(jaxprs.equations(jaxpr)):
+        return "a shape is symbolic"
+    if options.implementation is not None or _is_reproducible(options):
+        return None
+    if environment.platform not in KERNELS:
+        return f"the platform is {environment.platform}"
+    if environment.is_exported:
+        return "an exported module must run without jaxscatter"
+    if environment.is_partitioned:
+        return "XLA can partition only its own operations over Auto mesh axes"
+    return card_obstacle(environment.cards) if environment.platform == "cuda" else None
+
+
+def _is_reproducible(options: Options) -> bool:
+    return options.deterministic or options.order_independent
+
+
+def has_symbolic_shapes(eqns: Iterable[JaxprEqn]) -> bool:
+    shapes = {_shape(atom) for eqn in eqns for atom in (*eqn.invars, *eqn.outvars)}
+    return any(jax.export.is_symbolic_dim(length) for shape in shapes for length in shape)
+
+
+def _shape(atom: Any) -> Shape:
+    return getattr(atom.aval, "shape", ())
+
+
+def size_of(eqn: JaxprEqn) -> int:
+    """The items of the largest array that an equation goes through."""
+    atoms = eqn.invars[1:] if eqn.primitive.name == "gather" else eqn.invars
+    return max(math.prod(_shape(atom)) for atom in (*atoms, *eqn.outvars))
+
+
+def may_gain(eqn: JaxprEqn) -> bool:
+    """Whether an equation is or holds one that a region may start from."""
+    if compat.sparse_definition(eqn):
+        return True
+    return is_slow_in_xla(eqn) or any(map(_holds_a_gain, jaxprs.inner_jaxprs(eqn)))
+
+
+@jaxprs.per_body
+def _holds_a_gain(jaxpr: Any) -> bool:
+    return any(map(may_gain, jaxpr.eqns))
+
+
+def is_slow_in_xla(eqn: JaxprEqn) -> bool:
+    """Whether XLA ends its fusions at an equation, or has no vector code for it."""
+    name = eqn.primitive.name
+    if name in ("gather", "jaxscatter", "cond", *_SERIAL) or name.startswith("scatter"):
+        return True
+    if name in _JOINS:
+        return is_inexact(eqn.outvars[0].aval.dtype)
+    if name == "dot_general":
+        return not _has_long_sides(eqn)
+    if name.startswith(_FOLDS) and name != "reduce_precision":
+        return any(isinstance(side, int) and 1 < side < WIDE_SIDE for side in _shape(eqn.invars[0])[-2:]) or (
+            len(_shape(eqn.invars[0])) > 1 and name != "reduce_sum" and not name.startswith("reduce_")
+        )
+    return False
+
+
+def _has_long_sides(product: JaxprEqn) -> bool:
+    """Whether a product's rows, columns and sums are all long, so that no element's part of it is small."""
+    if not all(isinstance(side, int) for atom in product.invars for side in _shape(atom)):
+        return True
+    roles = work.roles(product, *map(_shape, product.invars))
+    return all(max(sides, default=1) >= WIDE_SIDE for sides in roles)
+
+
+def starts_a_kernel(eqn: JaxprEqn) -> bool:
+    """Whether an equation must not be left to XLA for the sake of the ids that come from it.
+
+    An index that is rounded from a float has to be computed beside the fraction that goes with it.
+    """
+    is_rounding = eqn.primitive.name == "convert_element_type" and is_inexact(eqn.invars[0].aval.dtype)
+    if is_rounding and eqn.outvars[0].aval.dtype.kind in "iu":
+        return True
+    name = eqn.primitive.name
+    return is_slow_in_xla(eqn) or name == "dot_general" or (name.startswith(_FOLDS) and name != "reduce_precision")
+
+
+def stored_by_xla(eqn: JaxprEqn) -> Sequence[Any]:
+    """The operands and results of an equation that XLA would have in memory."""
+    name = eqn.primitive.name
+    if name in ("convert_element_type", "gather") or not starts_a_kernel(eqn):
+        return ()
+    return eqn.outvars if name in _JOINS else [*eqn.invars, *eqn.outvars]
+
+
+def reads_from_memory(eqn: JaxprEqn) -> bool:
+    """Whether XLA stores the operands of an equation, where a row program cannot take it in."""
+    name = eqn.primitive.name
+    fuses = support.is_elementwise(name) or name in MOVES or name.startswith(("reduce_", "scatter"))
+    return not fuses and name != "jaxscatter"
+
+
+def cost_of_reading(nbytes: int) -> float:
+    return _READING * nbytes
+
+
+def cost_of_storing(nbytes: int) -> float:
+    return _STORING * nbytes
+
+
+def cost_of_computing(eqn: JaxprEqn) -> float | None:
+    """The cost of an equation in a second kernel. None for one that is never run twice."""
+    name = eqn.primitive.name
+    if name == "gather":
+        return _LOOKING_UP * eqn.outvars[0].aval.size
+    if name in (*MOVES, "iota", "pad", "rev", "copy", "pvary", "name", "stop_gradient"):
+        return 0
+    is_simple = support.is_elementwise(name) or name.startswith("reduce_") or name == "custom_jvp_call"
+    if is_simple or (name == "dot_general" and not _has_long_sides(eqn)):
+        return work.of_equations([eqn]).operations
+    return None
+
+
+class Part(NamedTuple):
+    """One element's part of an equation.
+
+    Attributes:
+        shapes: those of its operands and results.
+        is_shared: for each operand, whether all elements have the same.
+        ends: whether the elements meet in its result.
+        is_sparse: whether an operand is a constant that is mostly zeros.
+    """
+
+    eqn: JaxprEqn
+    shapes: Sequence[Shape]
+    is_shared: Sequence[bool]
+    ends: bool
+    is_sparse: bool
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Estimate:
+    """A kernel with one element in each lane or thread.
+
+    Attributes:
+        moved: the types of the arrays with a row for each element that it reads and writes.
+        saved: the bytes of those that XLA would store besides.
+        largest: the items of the largest array in one element's work.
+    """
+
+    elements: int
+    eqns: Sequence[JaxprEqn]
+    moved: Sequence[Any]
+    saved: int
+    largest: int
+
+    @property
+    def moved_bytes(self) -> int:
+        return sum(aval.size * aval.dtype.itemsize for aval in self.moved)
+
+    @property
+    def gain(self) -> float:
+        """Ranks the ways to fuse the same equations. Of two that save as much, the one with more elements is better."""
+        return self.saved + len(self.eqns) + math.log2(self.elements)
+
+
+class Rows(NamedTuple):
+    """A row program that has taken in some gathers and some itemwise operations."""
+
+    program: Program
+    lookups: int
+    operations: int
+
+
+class Rule:
+    """The rule for one target. A named implementation fuses whatever it can."""
+
+    def __init__(self, options: Options, environment: Environment) -> None:
+        self._is_named = options.implementation is not None
+        self._is_reproducible = _is_reproducible(options)
+        self._platform = environment.platform
+
+    def has_enough(self, elements: int) -> bool:
+        """Whether an axis has enough elements to keep the lanes or the multiprocessors busy."""
+        return elements >= (FEWEST_ELEMENTS["cpu"] if self._is_named else FEWEST_ELEMENTS.get(self._platform, math.inf))
+
+    def suits_a_body(self, part: Part, elements: int) -> bool:
+        """Whether an equation may join a region. Large dense products stay XLA's, and tuned programs ours."""
+        eqn = part.eqn
+        name = eqn.primitive.name
+        result_items = math.prod(part.shapes[-1])
+        if name == "dot_general":
+            rows, summed, columns = (max(sides, default=1) for sides in work.roles(eqn, *part.shapes[:2]))
+            if part.ends:
+                return result_items < _LAYER_SIDE**2 // 4
+            weights = [shape for shape, is_shared in zip(part.shapes, part.is_shared, strict=False) if is_shared]
+            is_layer = any(sorted(shape)[-2:][0] >= _LAYER_SIDE for shape in weights if len(shape) > 1)
+            is_dense = sorted([rows, summed, columns])[1] >= work.DENSE_SIDE
+            return part.is_sparse or not (is_layer or is_dense)
+        if name.startswith("reduce_") and part.ends:
+            return result_items <= SMALL
+        if (name == "gather" or name.startswith("scatter")) and part.is_shared[1]:
+            # With more indices than elements, these would be the columns of a table, and its rows the true elements.
+            return math.prod(part.shapes[1][:-1]) <= max(elements // 2, 8)
+        if name == "jaxscatter":
+            program = eqn.params["program"]
+            is_small = math.prod(program.grid) <= elements * SMALL // 4
+            return program.obstacle is None and (part.ends or is_small)
+        return True
+
+    def why_not_kernel(self, estimate: Estimate) -> str | None:
+        """Why a region is better left to XLA and to row programs."""
+        if estimate.largest > _LARGEST_BLOCK:
+            return "one element's arrays would not stay in the cache"
+        names = [eqn.primitive.name for eqn in estimate.eqns]
+        if "jaxscatter" in names and not estimate.saved:
+            return "it is one of our kernels already"
+        operations = work.of_equations(estimate.eqns).operations
+        wide_items = _wide_items(estimate)
+        if operations <= LIGHT_WORK * wide_items and estimate.saved <= _TRANSPOSING * wide_items:
+            return "it does little to each item of wide rows"
+        is_serial = any(name in _SERIAL for name in names)
+        if self._is_named:
+            return None if estimate.saved or is_serial else "a kernel would save no memory traffic"
+        if operations < _LEAST_WORK and not (is_serial and estimate.elements * estimate.largest >= _LEAST_ITEMS // 16):
+            return "it is too little work for a kernel"
+        if not is_serial and 2 * estimate.saved < estimate.moved_bytes:
+            return "a kernel would save little memory traffic"
+        return None
+
+    def why_not_rows(self, rows: Rows, is_ours: bool) -> str | None:
+        """Why a scatter, or a gather with what follows it, is better left to XLA."""
+        program = rows.program
+        output = program.outputs[0]
+        scatters = bool(id_slots(output.dims))
+        if self._is_named or (self._is_reproducible and scatters and output.depends_on_order):
+            return None
+        items = math.prod(program.grid)
+        width = math.prod(program.grid[len(program.element_axes()) :])
+        if items < _LEAST_ITEMS:
+            return "it is too little work for a kernel"
+        if is_ours:
+            return None
+        if output.initial and math.prod(output.shape) > 4 * items:
+            return "XLA updates a few rows of a large array in place"
+        if self._platform != "cpu":
+            is_narrow_sum = scatters and output.reduction.is_linear and width < _WIDE_ROW and not output.overwrites
+            return None if is_narrow_sum or (scatters and output.dtype in HALVES) else "XLA fuses it as well on a GPU"
+        if (output.overwrites or not scatters) and width < _WIDE_ROW:
+            return "XLA copies narrow rows as fast"
+        return None
+
+
+def _wide_items(estimate: Estimate) -> int:
+    """The items that a kernel moves in rows which would fill XLA's vectors, and which it has to transpose."""
+    items = sum(aval.size for aval in estimate.moved if is_inexact(aval.dtype) and _is_wide(aval, estimate))
+    for eqn in estimate.eqns:
+        name = eqn.primitive.name
+        if name == "gather" or name.startswith("scatter"):
+            slices = (eqn.outvars[0] if name == "gather" else eqn.invars[2]).aval
+            indices = math.prod(_shape(eqn.invars[1])[:-1])
+            if indices >= estimate.elements and slices.size >= _WIDE_ROW * indices:
+                items += slices.size
+        elif name == "jaxscatter":
+            program = eqn.params["program"]
+            if program.ids and math.prod(program.grid[len(program.element_axes()) :]) >= _WIDE_ROW:
+                items += math.prod(program.grid)
+    return items
+
+
+def _is_wide(aval: Any, estimate: Estimate) -> bool:
+    sides = [side for side in aval.shape if side > 1]
+    return len(sides) > 1 and sides[-1] >= WIDE_SIDE and sides[-1] != estimate.elements

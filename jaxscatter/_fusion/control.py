@@ -1,0 +1,196 @@
+"""Follows an axis through a loop or a branch, such as `jax.vmap` makes. No element may meet another inside it."""
+
+from __future__ import annotations
+
+import collections
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from jax import Array, lax
+from jax.extend.core import JaxprEqn, Literal, Var
+
+from jaxscatter._core import compat, jaxprs
+from jaxscatter._fusion import axes
+from jaxscatter._fusion.axes import Thread, shape_of
+from jaxscatter._fusion.call import CONTROL
+from jaxscatter._fusion.graph import Graph
+
+PRIMITIVES = ("while", "scan", "cond")
+
+
+class Inner(NamedTuple):
+    """The way of one axis through the jaxprs of an equation."""
+
+    graphs: tuple[Graph, ...]
+    threads: dict[JaxprEqn, Thread]
+
+
+class Threads:
+    """Finds the ways through any equation, once."""
+
+    def __init__(self, platform: str) -> None:
+        self._platform = platform
+        self._known: dict[JaxprEqn, list[Thread]] = {}
+
+    def __call__(self, eqn: JaxprEqn) -> list[Thread]:
+        if eqn not in self._known:
+            is_control = eqn.primitive.name in PRIMITIVES
+            self._known[eqn] = list(self._of_control(eqn)) if is_control else axes.threads(eqn)
+        return self._known[eqn]
+
+    def _of_control(self, eqn: JaxprEqn) -> Iterator[Thread]:
+        parameters = [eqn.params[name] for name in CONTROL[eqn.primitive.name]]
+        bodies = parameters[0] if eqn.primitive.name == "cond" else parameters
+        graphs = tuple(Graph(body, self._platform, is_in_loop=True) for body in bodies)
+        wiring = _Wiring(eqn, graphs)
+        reached: set[tuple[Var, int]] = set()
+        for result in wiring.results:
+            for axis, length in enumerate(shape_of(result)):
+                if length <= 1 or (result, axis) in reached:
+                    continue
+                found: dict[Var, int] = {}
+                chosen = self._follow(wiring, found, result, axis)
+                reached |= found.items()
+                if chosen is not None:
+                    operands = tuple(map(found.get, wiring.operands))
+                    results = tuple(map(found.get, wiring.results))
+                    size = axes.common_size(eqn, operands, results, *(thread.size for thread in chosen.values()))
+                    yield Thread(operands, results, size, Inner(graphs, chosen))
+
+    def _follow(self, wiring: _Wiring, found: dict[Var, int], start: Var, axis: int) -> dict[JaxprEqn, Thread] | None:
+        """Adds to `found` every variable that has an axis. Gives the way through each equation, if all have one."""
+        chosen: dict[JaxprEqn, Thread] = {}
+        pending: list[tuple[Any, int]] = [(start, axis)]
+        lacking: list[Any] = []
+        while pending:
+            var, axis = pending.pop()
+            if axis < 0 or isinstance(var, Literal) or var in wiring.fixed or found.get(var, axis) != axis:
+                return None
+            if var in found:
+                continue
+            found[var] = axis
+            pending += wiring.joined(var, axis)
+            for eqn in wiring.touching[var]:
+                if eqn in chosen:
+                    continue
+                thread = next((x for x in self(eqn) if not x.ends and (var, axis) in places(eqn, x)), None)
+                if thread is None:
+                    return None
+                chosen[eqn] = thread
+                pending += [(atom, place) for atom, place in places(eqn, thread) if place is not None]
+                lacking += [atom for atom, place in places(eqn, thread) if place is None]
+        return None if any(var in found for var in jaxprs.variables(lacking)) else chosen
+
+
+def places(eqn: JaxprEqn, thread: Thread) -> list[tuple[Any, Any]]:
+    """Each operand and each result, with its axis."""
+    return list(zip((*eqn.invars, *eqn.outvars), (*thread.operands, *thread.results), strict=True))
+
+
+class _Wiring:
+    """How the variables of an equation's jaxprs are joined to each other, and to its operands and results.
+
+    Attributes:
+        operands, results: stand for the equation's, since one array may be several operands.
+        touching: for a variable, the equations that make or use it.
+        fixed: the variables that all elements must share.
+    """
+
+    def __init__(self, eqn: JaxprEqn, graphs: Sequence[Graph]) -> None:
+        self.operands = [Var(atom.aval) for atom in eqn.invars]
+        self.results = [Var(var.aval) for var in eqn.outvars]
+        self.fixed = {var for graph in graphs for var in graph.constants}
+        # For a variable, those that have its axes, and what to add to the number of an axis there.
+        self._ties: dict[Var, list[tuple[Any, int]]] = collections.defaultdict(list)
+        # Where a loop has many tests, the axes of those lead every array of the state.
+        self._leading: dict[int, list[Any]] = {}
+        self.touching: dict[Var, list[JaxprEqn]] = collections.defaultdict(list)
+        for step in (step for graph in graphs for step in graph.eqns):
+            for var in jaxprs.variables([*step.invars, *step.outvars]):
+                self.touching[var].append(step)
+        wire = {"while": self._wire_while, "scan": self._wire_scan, "cond": self._wire_cond}
+        wire[eqn.primitive.name](eqn, *graphs)
+
+    def _tie(self, outer: Sequence[Var], inner: Sequence[Any], shift: int = 0) -> None:
+        for var, atom in zip(outer, inner, strict=True):
+            self._ties[var].append((atom, -shift))
+            if not isinstance(atom, Literal):
+                self._ties[atom].append((var, shift))
+
+    def _wire_cond(self, eqn: JaxprEqn, *branches: Graph) -> None:
+        for branch in branches:
+            self._tie(self.operands[1:], branch.inputs)
+            self._tie(self.results, branch.outputs)
+
+    def _wire_scan(self, eqn: JaxprEqn, body: Graph) -> None:
+        constants, carried = compat.scan_counts(eqn)
+        whole = constants + carried
+        self._tie(self.operands[:whole], body.inputs[:whole])
+        self._tie(self.operands[whole:], body.inputs[whole:], shift=1)
+        self._tie(self.results[:carried], body.inputs[constants:whole])
+        self._tie(self.results[:carried], body.outputs[:carried])
+        self._tie(self.results[carried:], body.outputs[carried:], shift=1)
+
+    def _wire_while(self, eqn: JaxprEqn, test: Graph, body: Graph) -> None:
+        of_test, of_body, state = jaxprs.split(self.operands, eqn.params["cond_nconsts"], eqn.params["body_nconsts"])
+        self._tie([*of_test, *state], test.inputs)
+        self._tie([*of_body, *state], body.inputs)
+        self._tie(self.results, body.outputs)
+        self._tie(self.results, state)
+        (tests,) = test.outputs
+        for axis in range(len(shape_of(tests))):
+            self._leading[axis] = [tests, *state]
+
+    def joined(self, var: Var, axis: int) -> list[tuple[Any, int]]:
+        """The variables that have an axis of another because of the loop or the branch, and where they have it."""
+        joined = [(other, axis + shift) for other, shift in self._ties[var]]
+        leading = self._leading.get(axis, ())
+        if any(var is other for other in leading):
+            joined += [(other, axis) for other in leading]
+        return joined
+
+
+def evaluate(eqns: Sequence[JaxprEqn], threads: dict[JaxprEqn, Thread], elements: int, values: dict[Var, Any]) -> None:
+    """Adds to `values` one element's part of each result of some equations."""
+    for eqn in eqns:
+        args = [read(values, atom) for atom in eqn.invars]
+        values.update(zip(eqn.outvars, apply(eqn, threads.get(eqn), elements, args), strict=True))
+
+
+def read(values: dict[Var, Any], atom: Any) -> Any:
+    return atom.val if isinstance(atom, Literal) else values[atom]
+
+
+def apply(eqn: JaxprEqn, thread: Thread | None, elements: int, args: Sequence[Array]) -> Sequence[Array]:
+    """Applies any equation to one element's parts of its operands."""
+    if thread is None or thread.inner is None:
+        return axes.apply_cut(eqn, thread, elements, args)
+
+    def run(graph: Graph, *inputs: Array) -> list[Array]:
+        values = graph.constants | dict(zip(graph.inputs, inputs, strict=True))
+        evaluate(graph.eqns, thread.inner.threads, elements, values)
+        return [read(values, atom) for atom in graph.outputs]
+
+    functions = [functools.partial(run, graph) for graph in thread.inner.graphs]
+    if eqn.primitive.name == "cond":
+        return lax.switch(args[0], functions, *args[1:])
+    if eqn.primitive.name == "scan":
+        return _scan(eqn, *functions, args)
+    return _while(eqn, *functions, args)
+
+
+def _scan(eqn: JaxprEqn, body: Any, args: Sequence[Array]) -> list[Array]:
+    constants, initial, scanned = jaxprs.split(args, *compat.scan_counts(eqn))
+
+    def step(carry: list[Array], xs: list[Array]) -> tuple[list[Array], list[Array]]:
+        results = body(*constants, *carry, *xs)
+        return results[: len(carry)], results[len(carry) :]
+
+    final, stacked = lax.scan(step, initial, scanned, length=eqn.params["length"], reverse=eqn.params["reverse"])
+    return [*final, *stacked]
+
+
+def _while(eqn: JaxprEqn, test: Any, body: Any, args: Sequence[Array]) -> list[Array]:
+    of_test, of_body, initial = jaxprs.split(args, eqn.params["cond_nconsts"], eqn.params["body_nconsts"])
+    return jaxprs.while_any(lambda state: test(*of_test, *state)[0], lambda state: body(*of_body, *state), initial)

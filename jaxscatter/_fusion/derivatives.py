@@ -1,0 +1,158 @@
+"""Derivatives of a call that is to be fused. They are JAX's own, of the jaxpr as it was written, and calls again."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+from jax import Array
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Var
+from jax.interpreters import ad
+
+from jaxscatter._backends.choose import fusion
+from jaxscatter._backends.xla import flow
+from jaxscatter._core import jaxprs
+from jaxscatter._core.dtypes import is_inexact
+from jaxscatter._core.jaxprs import merge, omit, pick, variables
+from jaxscatter._fusion import call
+from jaxscatter._fusion.call import Request, fuse_p
+from jaxscatter._fusion.graph import Graph
+from jaxscatter._fusion.storage import Storage, without_needless_ties
+from jaxscatter._primitives.autodiff import Flags
+from jaxscatter._primitives.primitive import is_given, jvp_of, zero_tangent
+
+
+class _Linearised(NamedTuple):
+    """A jaxpr as two, so that partial evaluation needs no rule: the first is known, and the second is not.
+
+    Attributes:
+        forward: gives the results, and then what is stored for `linear`.
+        linear: takes the arguments that it `reads`, what was stored, and the tangents. It `gives` some results' own.
+    """
+
+    forward: ClosedJaxpr
+    linear: ClosedJaxpr
+    reads: Flags
+    gives: Flags
+
+
+def _jvp(
+    primals: Sequence[Array], tangents: Sequence[Any], *, jaxpr: ClosedJaxpr, request: Request
+) -> tuple[list[Array], list[Any]]:
+    moving = tuple(map(is_given, tangents))
+    parts = None if any(map(_holds_a_loop, jaxpr.eqns)) else _linearised(jaxpr, moving)
+    if parts is None:
+        return jvp_of(lambda *args: jaxprs.run(_divided(jaxpr, request), *args), primals, tangents)
+    results, stored = jaxprs.split(call.run(parts.forward, primals, request), len(jaxpr.out_avals))
+    changes = call.run(parts.linear, [*pick(primals, parts.reads), *stored, *pick(tangents, moving)], request)
+    return results, list(merge(parts.gives, changes, map(zero_tangent, omit(results, parts.gives))))
+
+
+def _holds_a_loop(eqn: JaxprEqn) -> bool:
+    """Whether an equation has a loop over floats. In two parts, forward mode would store every turn of it."""
+    if eqn.primitive.name not in call.CONTROL:
+        return False
+    if eqn.primitive.name in ("scan", "while"):
+        return any(is_inexact(var.aval.dtype) for var in eqn.outvars)
+    return any(_holds_a_loop(step) for inner in jaxprs.inner_jaxprs(eqn) for step in inner.eqns)
+
+
+@jaxprs.per_body
+def _divided(jaxpr: ClosedJaxpr, request: Request) -> ClosedJaxpr:
+    """The jaxpr with its loops outside the calls. If it has none, then one of its rules has an effect: no calls."""
+    if not any(map(_holds_a_loop, jaxpr.eqns)):
+        return call.enclosed(jaxpr, request, lambda eqn: eqn.primitive.name in ("custom_jvp_call", "custom_vjp_call"))
+    return call.enclosed(jaxpr, request, _holds_a_loop)
+
+
+@jaxprs.per_body
+def _linearised(jaxpr: ClosedJaxpr, moving: Flags) -> _Linearised | None:
+    count = len(moving)
+
+    def both(*args: Array) -> list[Array]:
+        def function(*moved: Array) -> list[Array]:
+            return jaxprs.run(jaxpr, *merge(moving, moved, omit(args[:count], moving)))
+
+        results, linear = jax.linearize(function, *pick(args[:count], moving))
+        return [*results, *pick(linear(*args[count:]), are_floats)]
+
+    are_floats = [is_inexact(aval.dtype) for aval in jaxpr.out_avals]
+    tangent_avals = [aval.to_tangent_aval() for aval in pick(jaxpr.in_avals, moving)]
+    traced = jax.make_jaxpr(both)(*jaxpr.in_avals, *tangent_avals)
+    if traced.effects:
+        return None
+    zeros = flow.zeros(traced)
+    are_nonzero = [not flow.is_zero(atom, zeros) for atom in traced.jaxpr.outvars[len(are_floats) :]]
+    graph = Graph(traced)
+    primals, tangents = jaxprs.split(graph.inputs, count)
+    results, changes = jaxprs.split(graph.outputs, len(are_floats))
+    changes = list(pick(changes, are_nonzero))
+    stored, read = _boundary(graph, tangents, changes, recomputes=any(map(fusion.may_gain, jaxpr.eqns)))
+    reads = tuple(var in read for var in primals)
+    is_stored = set(stored)
+    later = [eqn for eqn in graph.eqns if is_stored.isdisjoint(eqn.outvars)]
+    return _Linearised(
+        forward=graph.jaxpr(primals, [*results, *stored], graph.eqns),
+        linear=graph.jaxpr([*pick(primals, reads), *stored, *tangents], changes, later),
+        reads=reads,
+        gives=merge(are_floats, are_nonzero, [False] * len(are_floats)),
+    )
+
+
+def _boundary(
+    graph: Graph, tangents: Sequence[Var], changes: Sequence[Any], recomputes: bool
+) -> tuple[list[Var], set[Var]]:
+    """What the linear part is handed by the forward one, and all that it reads. It computes the rest again."""
+    recomputes = recomputes and not fusion.has_symbolic_shapes(graph.eqns)
+    if recomputes:
+        without_needless_ties(graph)
+    storage = Storage(graph) if recomputes else None
+    linear = set(tangents)
+    for eqn in graph.eqns:
+        if not linear.isdisjoint(variables(eqn.invars)):
+            linear.update(eqn.outvars)
+    read = variables(changes)
+    stored = []
+    for eqn in reversed(graph.eqns):
+        wanted = [var for var in eqn.outvars if var in read]
+        is_again = storage is not None and all(map(storage.is_recomputed, wanted))
+        if wanted and (wanted[0] in linear or is_again):
+            read |= variables(eqn.invars)
+        else:
+            stored += wanted
+    return stored, set(read)
+
+
+def _transpose(cotangents: Sequence[Any], *args: Any, jaxpr: ClosedJaxpr, request: Request) -> list[Any]:
+    linear = tuple(map(ad.is_undefined_primal, args))
+    given = tuple(map(is_given, cotangents))
+    nothing = [None] * len(args)
+    if not any(given):
+        return list(nothing)
+    transposed, gives = _transposed(jaxpr, linear, given)
+    results = call.run(transposed, [*omit(args, linear), *pick(cotangents, given)], request)
+    return list(merge(linear, merge(gives, results, nothing), nothing))
+
+
+@jaxprs.per_body
+def _transposed(jaxpr: ClosedJaxpr, linear: Flags, given: Flags) -> tuple[ClosedJaxpr, Flags]:
+    """The transpose of a jaxpr, which takes the other arguments and then the cotangents, and which results it gives."""
+    fixed = omit(jaxpr.in_avals, linear)
+
+    def function(*args: Array) -> Any:
+        def forward(*tangents: Array) -> tuple[Array, ...]:
+            return pick(jaxprs.run(jaxpr, *merge(linear, tangents, args[: len(fixed)])), given)
+
+        return jax.linear_transpose(forward, *pick(jaxpr.in_avals, linear))(args[len(fixed) :])
+
+    cotangent_avals = [aval.to_ct_aval() for aval in pick(jaxpr.out_avals, given)]
+    traced = jax.make_jaxpr(function)(*fixed, *cotangent_avals)
+    zeros = flow.zeros(traced)
+    gives = tuple(not flow.is_zero(atom, zeros) for atom in traced.jaxpr.outvars)
+    kept = traced.jaxpr.replace(outvars=list(pick(traced.jaxpr.outvars, gives)))
+    return ClosedJaxpr(kept, traced.consts), gives
+
+
+ad.primitive_jvps[fuse_p] = _jvp
+ad.primitive_transposes[fuse_p] = _transpose

@@ -1,0 +1,171 @@
+"""The program of one stage of a region."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.extend.core import JaxprEqn, Var
+
+from jaxscatter._core import jaxprs, repeats
+from jaxscatter._core.program import Along, By, Dims, Ids, Input, Operands, Output, Program, Shape, grid_axes
+from jaxscatter._frontend import bodies
+from jaxscatter._fusion import axes, control, drafts, regions
+from jaxscatter._fusion.axes import shape_of
+from jaxscatter._fusion.context import Context, Replacement
+from jaxscatter._fusion.stages import Stage
+
+
+def replacement(context: Context, stage: Stage) -> Replacement:
+    kernel = _Kernel(context, stage)
+    operands = jaxprs.variables([*(var for var, _ in kernel.inputs), *stage.plain])
+    results = [*(var for var, _ in stage.stored), *(eqn.outvars[0] for eqn in stage.ends)]
+    return Replacement(
+        operands=list(operands),
+        results=results,
+        function=kernel.run,
+        eqns=list(stage.members),
+        saved=stage.estimate().saved,
+    )
+
+
+class _Kernel:
+    """In its program an array of `n * k` items along the axis of the elements has two axes there, of `n` and `k`."""
+
+    def __init__(self, context: Context, stage: Stage) -> None:
+        self._context = context
+        self._stage = stage
+        self._folded = [var for var, axis in stage.inputs if axis is None and var in context.constants]
+        folded = set(self._folded)
+        self.inputs = [(var, axis) for var, axis in stage.inputs if axis is not None or var not in folded]
+
+    def _split(self, shape: Sequence[int], axis: int | None) -> Shape:
+        if axis is None:
+            return tuple(shape)
+        elements = self._stage.elements
+        return (*shape[:axis], elements, shape[axis] // elements, *shape[axis + 1 :])
+
+    def _draft(self, eqn: JaxprEqn) -> drafts.Draft:
+        draft = self._context.draft(eqn)
+        assert draft is not None
+        return draft
+
+    def run(self, values: Mapping[Var, Array]) -> list[Array]:
+        stage = self._stage
+        ids: dict[Any, tuple[Ids, Array]] = {}
+        outputs = [self._stored(var, axis) for var, axis in stage.stored]
+        outputs += [self._end(eqn, values, ids) for eqn in stage.ends]
+        starts = [None] * len(stage.stored) + [self._initial(eqn) for eqn in stage.ends]
+        own_results = {eqn.outvars[0] for eqn in stage.ends}
+        are_given = [x is not None and not (isinstance(x, Var) and x in own_results) for x in starts]
+        blocks = [
+            jax.ShapeDtypeStruct(axes.cut_shape(shape_of(var), axis, stage.elements), var.aval.dtype)
+            for var, axis in self.inputs
+        ]
+        program = Program(
+            name=self._context.request.name,
+            grid=(stage.elements,),
+            row_axes=None,
+            ids=tuple(spec for spec, _ in ids.values()),
+            inputs=tuple(Input(_dims(len(shape_of(var)), axis)) for var, axis in self.inputs),
+            outputs=tuple(x.replace(initial=flag) for x, flag in zip(outputs, are_given, strict=True)),
+            guards=(),
+            body=jaxprs.trace(self._work, blocks),
+            options=self._context.request.options,
+        )
+        operands = Operands(
+            ids=tuple(x for _, x in ids.values()),
+            groupings=(None,) * len(ids),
+            inputs=tuple(values[var].reshape(self._split(shape_of(var), axis)) for var, axis in self.inputs),
+            initials=tuple(
+                control.read(values, x) if flag else None for x, flag in zip(starts, are_given, strict=True)
+            ),
+        )
+        program, operands = bodies.hoisted(program, operands)
+        # The layers of a network, and the turns of a loop in Python, then share one kernel.
+        results = bodies.bind(program.replace(body=repeats.first_like(program.body)), operands)
+
+        finished: dict[Var, Array] = {}
+        given = [*(var for var, _ in stage.stored), *(eqn.outvars[0] for eqn in stage.ends)]
+        for var, x, output, start, is_given in zip(given, results, outputs, starts, are_given, strict=True):
+            if start is not None and not is_given:
+                x = output.reduction.on(x.dtype).combine(finished[start], x)
+            finished[var] = x.reshape(shape_of(var))
+        return list(finished.values())
+
+    def _stored(self, var: Var, axis: int | None) -> Output:
+        shape = shape_of(var)
+        return Output(dims=_dims(len(shape), axis), shape=self._split(shape, axis), dtype=axes.dtype_of(var))
+
+    def _initial(self, eqn: JaxprEqn) -> Any:
+        if eqn in self._stage.by_ids:
+            return self._draft(eqn).initials[0]
+        return drafts.initial_of(eqn, drafts.SUM, self._context.graph) if eqn.primitive.name in axes.SCATTERS else None
+
+    def _end(self, eqn: JaxprEqn, values: Mapping[Var, Array], ids: dict[Any, tuple[Ids, Array]]) -> Output:
+        """The output in which the elements meet. The ids that it needs are added to the program's."""
+        shape = shape_of(eqn.outvars[0])
+        if eqn not in self._stage.by_ids:
+            reduction = drafts.reduction_of(eqn)
+            assert reduction is not None
+            return Output(
+                dims=(None,) * len(shape), shape=shape, dtype=axes.dtype_of(eqn.outvars[0]), reduction=reduction
+            )
+        draft = self._draft(eqn)
+        of_values = self._stage.members[eqn].operands[regions.place_of_values(eqn)]
+        slots = []
+        for column in draft.columns:
+            key = (id(column.source), column.spec, column.entry, column.clips, of_values)
+            if key not in ids:
+                array = column.ids(values)
+                axis = grid_axes(column.spec.dims).index(of_values)
+                spec = Ids(dims=_dims(array.ndim, axis), bound=column.spec.bound)
+                ids[key] = spec, array.reshape(self._split(array.shape, axis))
+            slots.append(list(ids).index(key))
+        (output,) = draft.program.outputs
+        return output.replace(dims=tuple(By(slots[dim.slot]) if isinstance(dim, By) else None for dim in output.dims))
+
+    def _work(self, *blocks: Array) -> list[Array]:
+        """One element's work."""
+        stage = self._stage
+        graph = self._context.graph
+        values = dict(graph.constants)
+        control.evaluate(jaxprs.needed_for(self._folded, graph.eqns)[0], {}, stage.elements, values)
+        parts: dict[tuple[Var, int | None], Any] = {(var, None): values[var] for var in self._folded}
+        parts.update(zip(self.inputs, blocks, strict=True))
+        totals = []
+        for eqn, thread in stage.members.items():
+            pairs = zip(eqn.invars, thread.operands, strict=True)
+            args = [parts.get((atom, axis)) if isinstance(atom, Var) else atom.val for atom, axis in pairs]
+            if thread.ends:
+                totals.append(self._contribution(eqn, args))
+            else:
+                results = control.apply(eqn, thread, stage.elements, args)
+                parts.update(zip(zip(eqn.outvars, thread.results, strict=True), results, strict=True))
+        return [*(parts[placed] for placed in stage.stored), *totals]
+
+    def _contribution(self, eqn: JaxprEqn, args: list[Any]) -> Array:
+        """What one element gives to a result that all share."""
+        if eqn in self._stage.by_ids:
+            return _rows(self._draft(eqn).program, args[regions.place_of_values(eqn)])
+        if eqn.primitive.name in axes.SCATTERS:
+            args[0] = jnp.zeros(shape_of(eqn.invars[0]), eqn.invars[0].aval.dtype)
+        (result,) = control.apply(eqn, self._stage.members[eqn], self._stage.elements, args)
+        return result
+
+
+def _rows(copy: Program, values: Array) -> Array:
+    """An element's values for a scatter, as a row for each of its ids."""
+    (values,) = jaxprs.run(copy.body, lax.convert_element_type(values, copy.body.in_avals[0].dtype))
+    order = [*grid_axes(copy.ids[0].dims), *grid_axes(copy.outputs[0].dims)]
+    single = [axis for axis in range(values.ndim) if axis not in order]
+    return values.transpose([*order, *single]).reshape([values.shape[axis] for axis in order])
+
+
+def _dims(rank: int, axis: int | None) -> Dims:
+    if axis is None:
+        return (None,) * rank
+    return (*[None] * axis, Along(0), *[None] * (rank - axis))

@@ -1,0 +1,53 @@
+"""The lines that `explain` gives for a fused function."""
+
+from __future__ import annotations
+
+import collections
+import os
+from collections.abc import Sequence
+
+from jax.extend.core import JaxprEqn
+
+from jaxscatter._core import compat
+from jaxscatter._fusion.call import Request
+from jaxscatter._fusion.context import Context, Replacement
+
+
+def of_all(request: Request, reason: str) -> str:
+    return f"{request.name}: left as it is ({reason})"
+
+
+def of_replacement(request: Request, replacement: Replacement) -> str:
+    count = len(dict.fromkeys(replacement.eqns))
+    operations = "1 operation" if count == 1 else f"{count} operations"
+    return f"{request.name}: fuses {operations} at {_lines(replacement.eqns)}; saves {_bytes(replacement.saved)}"
+
+
+def of_left(context: Context, eqn: JaxprEqn) -> str:
+    """Why a gather or a scatter is in no kernel."""
+    reason = context.reasons.get(eqn)
+    if reason is None and context.draft(eqn) is None:
+        reason = "its indices do not pick whole rows of numbers"
+    elif reason is None:
+        reason = "XLA fuses it into what follows"
+    return f"{context.request.name}: leaves the {eqn.primitive.name} at {_lines([eqn])} to XLA ({reason})"
+
+
+def _lines(eqns: Sequence[JaxprEqn]) -> str:
+    """The lines of the user's code that made some equations, by file, as in `a.py:3,7-9 b.py:12`."""
+    files: dict[str, set[int]] = collections.defaultdict(set)
+    for path, line in filter(None, map(compat.source_place, eqns)):
+        files[os.path.basename(path)].add(line)
+    return " ".join(f"{name}:{_ranges(lines)}" for name, lines in files.items()) or "an unknown line"
+
+
+def _ranges(numbers: set[int]) -> str:
+    firsts = sorted(number for number in numbers if number - 1 not in numbers)
+    lasts = sorted(number for number in numbers if number + 1 not in numbers)
+    return ",".join(str(a) if a == b else f"{a}-{b}" for a, b in zip(firsts, lasts, strict=True))
+
+
+def _bytes(count: int) -> str:
+    if count >= 10**6:
+        return f"{count / 10**6:,.1f} MB"
+    return f"{count / 10**3:.1f} kB" if count >= 10**3 else f"{count} bytes"

@@ -1,0 +1,333 @@
+"""Fuses along wide rows: a row program takes in the itemwise work and the gathers that make its inputs."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.extend.core import JaxprEqn, Literal, Var
+
+from jaxscatter._backends.choose import fusion
+from jaxscatter._core import jaxprs, repeats
+from jaxscatter._core.dtypes import SUPPORTED, widened
+from jaxscatter._core.program import Along, By, Dims, Input, Operands, Program, grid_axes, id_slots
+from jaxscatter._frontend.rowwise import Segmentation
+from jaxscatter._frontend.segments import Index
+from jaxscatter._frontend.updates import without_overwritten
+from jaxscatter._fusion import axes, drafts
+from jaxscatter._fusion.axes import shape_of
+from jaxscatter._fusion.context import Context, Replacement
+from jaxscatter._fusion.control import read
+from jaxscatter._fusion.drafts import Column, Draft
+from jaxscatter._fusion.storage import nbytes
+from jaxscatter._primitives import bind
+from jaxscatter._primitives.primitive import program_p
+from jaxscatter._scalarize import support
+
+# A variable, and the axis of the grid that each of its axes follows. None is for an axis of length 1.
+Item = tuple[Any, Dims]
+
+_REARRANGES = ("broadcast_in_dim", "reshape", "squeeze", "transpose")
+
+
+def fuse(context: Context) -> None:
+    """Replaces what row programs do better, from the results backwards."""
+    graph = context.graph
+    for eqn in reversed(graph.eqns):
+        draft = _root(context, eqn) if eqn in graph.position else None
+        if draft is None:
+            continue
+        is_ours = eqn.primitive is program_p
+        is_scatter = eqn.primitive.name in axes.SCATTERS
+        cone = _Cone(context, eqn, draft, has_rows=is_ours or is_scatter)
+        if not (is_scatter or cone.lookups or (is_ours and cone.eqns)):
+            continue
+        reason = context.rule.why_not_rows(cone.estimate(), is_ours)
+        built = reason or context.build(cone.replacement())
+        if isinstance(built, str):
+            context.reasons |= dict.fromkeys([eqn, *cone.eqns], built)
+        else:
+            graph.substitute([built])
+
+
+def _root(context: Context, eqn: JaxprEqn) -> Draft | None:
+    """The draft of an equation at which a row program can end."""
+    name = eqn.primitive.name
+    if not all(_is_plain(atom) for atom in (*eqn.invars, *eqn.outvars)):
+        return None
+    if eqn.primitive is program_p or name in axes.SCATTERS:
+        return context.draft(eqn)
+    (result, *_) = eqn.outvars
+    if name in axes.REDUCES and (reduction := drafts.reduction_of(eqn)):
+        kept = [axis for axis in range(len(shape_of(eqn.invars[0]))) if axis not in eqn.params["axes"]]
+        output = drafts.dense_output(result).replace(dims=tuple(map(Along, kept)), reduction=reduction)
+        return drafts.storing(eqn.invars[0], output, context.request)
+    if (axes.is_itemwise(eqn) or name == "gather") and _is_stored(context, result):
+        return drafts.storing(result, drafts.dense_output(result), context.request)
+    return None
+
+
+def _is_plain(atom: Any) -> bool:
+    spec = atom.aval.sharding.spec
+    return atom.aval.dtype in SUPPORTED and atom.aval.size > 0 and not (spec.unreduced or spec.reduced)
+
+
+def _is_stored(context: Context, var: Var) -> bool:
+    """Whether an array is in memory whatever is fused, since it is returned or has a user that takes it whole."""
+    if context.graph.is_returned(var):
+        return True
+    for user in context.graph.users(var):
+        if user.primitive.name in axes.VIEWS:
+            if _is_stored(context, user.outvars[0]):
+                return True
+        elif fusion.reads_from_memory(user):
+            return True
+    return False
+
+
+def _lookup(context: Context, eqn: JaxprEqn) -> tuple[Draft, Input] | None:
+    """For a gather, JAX's or ours: its draft, and the input that gives the same items."""
+    draft = context.draft(eqn)
+    if draft is None or not draft.is_copy or any(step.primitive.name == "neg" for step in draft.program.body.eqns):
+        return None
+    program = draft.program
+    (spec,) = program.inputs
+    (output,) = program.outputs
+    is_dense = output.dims == tuple(map(Along, range(len(program.grid)))) and not output.initial
+    if not is_dense or not program.ids or sorted(id_slots(spec.dims)) != list(range(len(program.ids))):
+        return None
+    if program.options.implementation != context.request.options.implementation or any(
+        draft.inputs[0].aval.sharding.spec
+    ):
+        return None
+    return draft, spec.replace(fill=output.fill) if program.guards else spec
+
+
+class _Read(NamedTuple):
+    """An input of the fused program. Its `dims` have None for each axis of length 1, which is squeezed out."""
+
+    source: Any
+    spec: Input
+
+
+class _Cone:
+    """A row program with the equations that it takes in.
+
+    Attributes:
+        eqns: those equations.
+        lookups: the gathers among them.
+    """
+
+    def __init__(self, context: Context, root: JaxprEqn, draft: Draft, has_rows: bool) -> None:
+        self._context = context
+        self._root = root
+        self._draft = draft
+        program = draft.program
+        self._grid = program.grid
+        # Ids must not vary along a row. A program with no ids of its own takes its rows from the gathers.
+        self._element_axes = set(program.element_axes() if has_rows else range(len(program.grid)))
+        self._has_rows = has_rows
+        self._columns = list(draft.columns)
+        self._reads: dict[Any, _Read] = {}
+        self._steps: dict[Item, tuple[JaxprEqn, list[Any]]] = {}
+        self.eqns: dict[JaxprEqn, None] = {}
+        self.lookups: list[JaxprEqn] = []
+        self._arguments = [self._argument(*each) for each in enumerate(zip(draft.inputs, program.inputs, strict=True))]
+
+    def _argument(self, number: int, operand: tuple[Any, Input]) -> Any:
+        """Plans one input of the root, and gives the key of its value."""
+        atom, spec = operand
+        if spec.window is None and not id_slots(spec.dims):
+            dims = tuple(dim if length > 1 else None for dim, length in zip(spec.dims, shape_of(atom), strict=True))
+            return self._plan(atom, dims)
+        self._reads[number] = _Read(atom, spec)
+        return number
+
+    def _plan(self, atom: Any, dims: Dims) -> Any:
+        """Plans how each point gets its item of an array, and gives the key of that value."""
+        if isinstance(atom, Literal):
+            return atom
+        item = (atom, dims)
+        if item in self._steps or item in self._reads:
+            return item
+        eqn = self._context.graph.producer(atom)
+        if eqn is None or not self._takes(eqn, item) or not (self._look_up(eqn, item) or self._compute(eqn, item)):
+            self._reads[item] = _Read(atom, Input(dims))
+        return item
+
+    def _takes(self, eqn: JaxprEqn, item: Item) -> bool:
+        """Whether to compute an array at each point, and not to read it."""
+        var, dims = item
+        context = self._context
+        if len(self.eqns) >= fusion.LONGEST_ROW_BODY or not all(map(_is_plain, (*eqn.invars, *eqn.outvars))):
+            return False
+        if eqn is self._root or eqn.primitive.name in _REARRANGES:
+            return True
+        if any(length > 1 and Along(axis) not in dims for axis, length in enumerate(self._grid)):
+            return False  # Several points would compute each item.
+        if len(context.graph.users(var)) == 1 and not context.graph.is_returned(var):
+            return var not in context.storage.pinned or not self._is_shared_above(var)
+        if _lookup(context, eqn) is not None:
+            return True
+        return context.storage.is_recomputed(var) and not _is_stored(context, var)
+
+    def _is_shared_above(self, var: Var) -> bool:
+        """Whether the only user of a variable may also run elsewhere, and so on up to the root."""
+        graph = self._context.graph
+        while graph.producer(var) is not self._root:
+            users = graph.users(var)
+            if len(users) != 1 or graph.is_returned(var):
+                return True
+            if users[0] is self._root:
+                return len(self._root.outvars) > 1
+            (var,) = users[0].outvars
+        return False
+
+    def _look_up(self, eqn: JaxprEqn, item: Item) -> bool:
+        found = _lookup(self._context, eqn)
+        if found is None:
+            return False
+        draft, spec = found
+        _, dims = item
+
+        def on_grid(own: Dims) -> Dims:
+            return tuple(dims[dim.axis] if isinstance(dim, Along) else dim for dim in own)
+
+        columns = [
+            x._replace(spec=x.spec.replace(dims=on_grid(x.spec.dims), grouped=False), grouping=None)
+            for x in draft.columns
+        ]
+        if any(not self._element_axes.issuperset(grid_axes(column.spec.dims)) for column in columns):
+            return False
+        slots = list(map(self._slot, columns))
+        placed = tuple(By(slots[dim.slot]) if isinstance(dim, By) else dim for dim in on_grid(spec.dims))
+        self._reads[item] = _Read(draft.inputs[0], spec.replace(dims=placed))
+        self.eqns[eqn] = None
+        self.lookups.append(eqn)
+        return True
+
+    def _slot(self, column: Column) -> int:
+        if column not in self._columns:
+            self._columns.append(column)
+        return self._columns.index(column)
+
+    def _compute(self, eqn: JaxprEqn, item: Item) -> bool:
+        if not (axes.is_itemwise(eqn) or eqn.primitive.name in _REARRANGES) or support.refusal_of(eqn):
+            return False
+        var, dims = item
+        followed: list[list[Any]] = [[None] * len(shape_of(atom)) for atom in eqn.invars]
+        if eqn.primitive.name == "reshape" and _long(shape_of(var)) != _long(shape_of(eqn.invars[0])):
+            return False
+        if eqn.params.get("dimensions") is not None and eqn.primitive.name == "reshape":
+            return False
+        for thread in self._context.threads(eqn):
+            for of_operand, axis in zip(followed, thread.operands, strict=True):
+                if axis is not None:
+                    of_operand[axis] = dims[thread.results[0]]
+        self.eqns[eqn] = None
+        operands = [self._plan(atom, tuple(own)) for atom, own in zip(eqn.invars, followed, strict=True)]
+        self._steps[item] = eqn, operands
+        return True
+
+    def _row_axes(self) -> int:
+        own = self._draft.program.row_axes
+        return own if self._has_rows and own is not None else drafts.row_axes(len(self._grid), self._columns)
+
+    def estimate(self) -> fusion.Rows:
+        program = self._draft.program
+        return fusion.Rows(
+            program=program.replace(row_axes=self._row_axes()),
+            lookups=len(self.lookups),
+            operations=sum(eqn.primitive.name not in _REARRANGES for eqn, _ in self._steps.values()),
+        )
+
+    def replacement(self) -> Replacement:
+        draft = self._draft
+        sources = [source for column in self._columns for source in column.sources()]
+        sources += [x.source for x in self._reads.values()]
+        sources += [x for x in draft.initials if x is not None]
+        # XLA fuses the rest of the cone into the loop that writes these.
+        kept = [atom for atom in draft.inputs if self._context.graph.producer(atom) in self.eqns]
+        return Replacement(
+            operands=list(jaxprs.variables(sources)),
+            results=self._root.outvars,
+            function=self._run,
+            eqns=[*reversed(self.eqns), self._root],
+            saved=sum(nbytes(var) for var in kept if var not in self._root.outvars),
+        )
+
+    def _work(self, *scalars: Array) -> list[Array]:
+        values: dict[Any, Any] = dict(zip(self._reads, scalars, strict=True))
+        for key, x in self._reads.items():
+            values[key] = lax.convert_element_type(values[key], x.source.aval.dtype)
+
+        def value(key: Any) -> Any:
+            return key.val if isinstance(key, Literal) else values[key]
+
+        for item, (eqn, operands) in self._steps.items():
+            args = list(map(value, operands))
+            (values[item],) = args if eqn.primitive.name in _REARRANGES else axes.apply_cut(eqn, None, 1, args)
+        body = self._draft.program.body
+        pairs = zip(self._arguments, body.in_avals, strict=True)
+        return jaxprs.run(body, *(lax.convert_element_type(value(key), aval.dtype) for key, aval in pairs))
+
+    def _run(self, values: Mapping[Var, Array]) -> list[Array]:
+        draft = self._draft
+        types = [jax.ShapeDtypeStruct((), widened(x.source.aval.dtype)) for x in self._reads.values()]
+        program = draft.program.replace(
+            row_axes=self._row_axes(),
+            ids=tuple(x.spec.replace(dims=_present(x.spec.dims)) for x in self._columns),
+            inputs=tuple(x.spec.replace(dims=_present(x.spec.dims)) for x in self._reads.values()),
+            outputs=tuple(
+                output.replace(spec=var.aval.sharding.spec if var.aval.sharding.mesh.explicit_axes else None)
+                for output, var in zip(draft.program.outputs, self._root.outvars, strict=True)
+            ),
+            body=repeats.first_like(jaxprs.trace(self._work, types)),
+        )
+        operands = Operands(
+            ids=tuple(_squeezed(x.ids(values), x.spec.dims) for x in self._columns),
+            groupings=tuple(x.grouping and jax.tree.map(values.get, x.grouping) for x in self._columns),
+            inputs=tuple(_squeezed(read(values, x.source), x.spec.dims) for x in self._reads.values()),
+            initials=tuple(None if x is None else jnp.asarray(read(values, x)) for x in draft.initials),
+        )
+        if self._root.primitive.name == "scatter":
+            program, operands = _with_last_updates(program, operands)
+        return bind(program, operands)
+
+
+def _with_last_updates(program: Program, operands: Operands) -> tuple[Program, Operands]:
+    """Skips each update of a scatter that a later one overwrites, as XLA does on a CPU."""
+    (output,) = program.outputs
+    own = [(operands.ids[slot], program.ids[slot]) for slot in range(len(id_slots(output.dims)))]
+    grid = Segmentation(
+        name=program.name,
+        shape=program.grid,
+        row_axes=program.row_axes or 0,
+        indices=[Index(ids=ids, bound=spec.bound).placed(spec.dims) for ids, spec in own],
+        options=program.options,
+        dims=output.dims,
+        segment_shape=output.shape,
+    )
+    lost = without_overwritten(grid).indices[-1]
+    dims = tuple(dim if length > 1 else None for dim, length in zip(lost.spec.dims, lost.ids.shape, strict=True))
+    program = program.replace(
+        ids=(*program.ids, lost.spec.replace(dims=_present(dims))), guards=(*program.guards, (len(program.ids),))
+    )
+    return program, operands._replace(
+        ids=(*operands.ids, _squeezed(lost.ids, dims)), groupings=(*operands.groupings, None)
+    )
+
+
+def _long(shape: Sequence[int]) -> list[int]:
+    return [length for length in shape if length > 1]
+
+
+def _present(dims: Dims) -> Dims:
+    return tuple(dim for dim in dims if dim is not None)
+
+
+def _squeezed(x: Any, dims: Dims) -> Array:
+    return lax.squeeze(jnp.asarray(x), [axis for axis, dim in enumerate(dims) if dim is None])

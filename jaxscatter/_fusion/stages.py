@@ -1,0 +1,244 @@
+"""Divides a region into stages, each of which can be one kernel.
+
+A stage ends where the elements must meet before the work goes on, as at a sum that is then gathered.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from jax.extend.core import JaxprEqn, Var
+
+from jaxscatter._backends.choose import fusion
+from jaxscatter._core.jaxprs import variables
+from jaxscatter._fusion import axes, drafts, regions
+from jaxscatter._fusion.axes import Thread
+from jaxscatter._fusion.context import Context
+from jaxscatter._fusion.control import places
+from jaxscatter._fusion.regions import Region
+from jaxscatter._fusion.storage import nbytes
+
+# The level of the work that comes before anything that XLA is slow at. If it is wanted for itself, XLA does it.
+_PRELUDE = -1
+
+Placed = tuple[Any, int | None]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Stage:
+    """One kernel's worth of a region.
+
+    Attributes:
+        members: its equations, in order.
+        inputs: the stored arrays that the elements read, each with its axis of elements.
+        stored: the results with a row for each element, likewise.
+        ends: the members in which the elements meet.
+        by_ids: those of them that are scatters with stored ids.
+        plain: the ids and the initial values of the ends, which the body does not see.
+    """
+
+    elements: int
+    members: dict[JaxprEqn, Thread]
+    inputs: list[Placed]
+    stored: list[Placed]
+    ends: list[JaxprEqn]
+    by_ids: set[JaxprEqn]
+    plain: list[Var]
+
+    def estimate(self) -> fusion.Estimate:
+        ported = [var for var, axis in (*self.inputs, *self.stored) if axis is not None]
+        own = {var for eqn, thread in self.members.items() for var, axis in places(eqn, thread) if _is(var, axis)}
+        made = {var for eqn in self.members for var in eqn.outvars}
+        kept_by_xla = {var for eqn in self.members for var in variables(fusion.stored_by_xla(eqn))}
+        return fusion.Estimate(
+            elements=self.elements,
+            eqns=list(self.members),
+            moved=[var.aval for var in ported],
+            saved=sum(map(nbytes, (kept_by_xla & own & made) - set(ported))),
+            largest=max(var.aval.size for var in own) // self.elements,
+        )
+
+
+def _is(var: Any, axis: int | None) -> bool:
+    return isinstance(var, Var) and axis is not None
+
+
+class Division:
+    """The levels of a region's members. Those of one level can run together, once all lower ones have."""
+
+    def __init__(self, context: Context, region: Region) -> None:
+        self._context = context
+        self._graph = context.graph
+        self._members = region.members
+        self._elements = region.elements
+        self._axes = {
+            var: axis
+            for eqn, thread in region.members.items()
+            for var, axis in zip(eqn.outvars, thread.results, strict=True)
+        }
+        self._by_ids: set[JaxprEqn] = set()
+        self._levels: dict[JaxprEqn, int] = {}
+        self._assign_levels()
+        # The results of members that must be in memory. Each stage that is planned adds what it reads.
+        self._needed = {var for var in self._axes if self._graph.is_returned(var)}
+        for eqn in {user: None for var in self._axes for user in self._graph.users(var)}:
+            self._needed.update(self._read_from_memory(eqn))
+        self._postpone()
+
+    def _in_body(self, eqn: JaxprEqn) -> list[Placed]:
+        """The operands of a member that an element's work uses."""
+        pairs = list(zip(eqn.invars, self._members[eqn].operands, strict=True))
+        if eqn in self._by_ids:
+            return [pairs[regions.place_of_values(eqn)]]
+        return pairs[1:] if self._members[eqn].ends and eqn.primitive.name in axes.SCATTERS else pairs
+
+    def _plain(self, eqn: JaxprEqn) -> tuple[list[Var], list[Var]]:
+        """The ids and the initial values that a member takes, and that an element's work does not use."""
+        if eqn in self._by_ids:
+            draft = self._context.draft(eqn)
+            assert draft is not None
+            ids = [column.source for column in draft.columns]
+            return list(variables(ids)), list(variables(x for x in draft.initials if x is not None))
+        if self._members[eqn].ends and eqn.primitive.name in axes.SCATTERS:
+            initial = drafts.initial_of(eqn, drafts.SUM, self._graph)
+            return [], [] if initial is None else list(variables([initial]))
+        return [], []
+
+    def _is_passed(self, atom: Any, axis: int | None) -> bool:
+        """Whether each element can hand its own part of an array from one member to the next."""
+        return _is(atom, axis) and self._axes.get(atom) == axis
+
+    def _read_from_memory(self, eqn: JaxprEqn) -> Iterable[Var]:
+        if eqn not in self._members:
+            return variables(eqn.invars)
+        ids, initials = self._plain(eqn)
+        return [
+            *variables(atom for atom, axis in self._in_body(eqn) if not self._is_passed(atom, axis)),
+            *ids,
+            *initials,
+        ]
+
+    def _level_of(self, var: Var) -> int:
+        producer = self._graph.producer(var)
+        assert producer is not None
+        return self._levels[producer]
+
+    def _assign_levels(self) -> None:
+        """Gives each member the lowest level that it can have."""
+        # The first level that can read a variable from memory.
+        ready: dict[Var, int] = {}
+        positions = [self._graph.position[eqn] for eqn in self._members]
+        for eqn in self._graph.eqns[min(positions) : max(positions) + 1]:
+            if eqn not in self._members:
+                level = max((ready.get(var, _PRELUDE) for var in variables(eqn.invars)), default=_PRELUDE)
+                ready |= dict.fromkeys(eqn.outvars, level)
+                continue
+            if self._writes_by_ids(eqn):
+                self._by_ids.add(eqn)
+            ids, initials = self._plain(eqn)
+            bounds = [0 if self._members[eqn].ends or fusion.starts_a_kernel(eqn) else _PRELUDE]
+            bounds += [ready.get(var, _PRELUDE) for var in ids]
+            # A scatter into the result of another can share its kernel, and be combined with it afterwards.
+            bounds += [self._level_of(x) if self._is_end(x) else ready.get(x, _PRELUDE) for x in initials]
+            for atom, axis in self._in_body(eqn):
+                if isinstance(atom, Var):
+                    bounds.append(self._level_of(atom) if self._is_passed(atom, axis) else ready.get(atom, _PRELUDE))
+            level = max(bounds)
+            self._levels[eqn] = level
+            ready |= dict.fromkeys(eqn.outvars, _PRELUDE if level == _PRELUDE else level + 1)
+
+    def _is_end(self, var: Var) -> bool:
+        return var in self._axes and self._axes[var] is None
+
+    def _writes_by_ids(self, eqn: JaxprEqn) -> bool:
+        """Whether a scatter takes stored ids. Those that a kernel would first have to store, the body uses itself."""
+        thread = self._members[eqn]
+        if not thread.ends or not regions.can_write_by_ids(self._context, eqn, thread):
+            return False
+        if not regions.can_total(self._context, eqn):
+            return True
+        indices = eqn.invars[1]
+        return not self._is_passed(indices, thread.operands[1]) or self._level_of(indices) == _PRELUDE
+
+    def _postpone(self) -> None:
+        """Moves what only later levels use to the first of those, unless it goes on from work that has to stay."""
+        staying = {eqn for eqn in self._members if not self._needed.isdisjoint(eqn.outvars)}
+        for eqn in reversed(self._members):
+            if eqn in staying:
+                staying.update(self._feeders(eqn))
+        for eqn in self._members:
+            if self._levels[eqn] != _PRELUDE and not staying.isdisjoint(self._feeders(eqn)):
+                staying.add(eqn)
+        for eqn in reversed(self._members):
+            if eqn not in staying:
+                users = [user for var in eqn.outvars for user in self._graph.users(var)]
+                self._levels[eqn] = min(self._levels[user] for user in users)
+
+    def _feeders(self, eqn: JaxprEqn) -> list[Any]:
+        """The members of the same level that hand their results to one."""
+        producers = [self._graph.producer(atom) for atom, axis in self._in_body(eqn) if self._is_passed(atom, axis)]
+        return [other for other in producers if other is not None and self._levels[other] == self._levels[eqn]]
+
+    def levels(self) -> list[int]:
+        """The levels that may be kernels. They must be planned in this order, the last first."""
+        return sorted(set(self._levels.values()) - {_PRELUDE}, reverse=True)
+
+    def stage(self, level: int) -> Stage | None:
+        """Plans the kernel of a level, if it has anything to give. `settle` must follow."""
+        roots = []
+        for eqn in reversed(self._at(level)):
+            wanted = [var for var in eqn.outvars if var in self._needed]
+            if wanted and eqn.primitive.name in axes.VIEWS:
+                self._needed.update(variables(eqn.invars))
+            else:
+                roots += wanted
+        members, inputs = self._cone(roots, level)
+        if not any(fusion.starts_a_kernel(eqn) for eqn in members):
+            return None
+        ends = [eqn for eqn, thread in members.items() if thread.ends]
+        own_results = {eqn.outvars[0] for eqn in ends}
+        plain = [var for eqn in ends for part in self._plain(eqn) for var in part if var not in own_results]
+        return Stage(
+            elements=self._elements,
+            members=members,
+            inputs=inputs,
+            stored=[(var, self._axes[var]) for var in roots if var not in own_results],
+            ends=ends,
+            by_ids=self._by_ids & members.keys(),
+            plain=plain,
+        )
+
+    def settle(self, level: int, stage: Stage | None) -> None:
+        """Notes what a level reads from memory: as the kernel of a stage, or with None as XLA's operations."""
+        if stage is None:
+            self._needed.update(var for eqn in self._at(level) for var in variables(eqn.invars))
+        else:
+            self._needed.update(var for var, _ in stage.inputs)
+
+    def _at(self, level: int) -> list[JaxprEqn]:
+        return [eqn for eqn in self._members if self._levels[eqn] == level]
+
+    def _cone(self, roots: Sequence[Var], level: int) -> tuple[dict[JaxprEqn, Thread], list[Placed]]:
+        """The members that a kernel runs for some results, and what it reads."""
+        wanted = set(roots)
+        members = {}
+        inputs: dict[Placed, None] = {}
+        for eqn in reversed(self._members):
+            if wanted.isdisjoint(eqn.outvars):
+                continue
+            members[eqn] = self._members[eqn]
+            for atom, axis in self._in_body(eqn):
+                if self._is_passed(atom, axis) and self._is_computed_at(atom, level):
+                    wanted.add(atom)
+                elif isinstance(atom, Var):
+                    inputs[atom, axis] = None
+        return dict(reversed(members.items())), list(inputs)
+
+    def _is_computed_at(self, var: Var, level: int) -> bool:
+        producer = self._graph.producer(var)
+        assert producer is not None
+        if self._levels[producer] == level or producer.primitive.name in axes.VIEWS:
+            return True
+        return var not in self._needed and self._context.storage.is_recomputed(var)
