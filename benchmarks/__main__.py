@@ -13,6 +13,7 @@ from absl import app, flags, logging
 
 import jaxscatter as js
 from benchmarks import (
+    fused,
     graphs,
     libraries,
     linalg,
@@ -33,7 +34,7 @@ _TARGETS = flags.DEFINE_boolean("targets", False, "Run only the cases that have 
 _ROUNDS = flags.DEFINE_integer("rounds", 11, "How many turns each contender takes.", lower_bound=1)
 _PEERS = flags.DEFINE_boolean("peers", True, "Race the other libraries that are installed.")
 
-_MODULES = (sums, products, maps, lookups, linalg, reductions, reproducible, updates, graphs, libraries, robots)
+_MODULES = (sums, products, maps, lookups, linalg, reductions, reproducible, updates, graphs, libraries, robots, fused)
 CASES = [case for module in _MODULES for case in module.CASES]
 _FIGURES = ("Ours, ms", "Stock JAX", "Target", "Rewrite", "Peers", "Bytes alone", "Compile, s (stock)", "Scratch, MB")
 

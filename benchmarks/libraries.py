@@ -21,6 +21,8 @@ from benchmarks.race import Case, Race
 
 Vmap = Callable[..., Callable[..., Any]]
 
+_FACE_CENTRES = np.array([[0, 0, 0], [0, 1, 1], [1, 0, 1], [1, 1, 0]]) / 2
+
 
 def _swapped(function: Callable[..., Any], *args: Any, **keywords: Any) -> Race:
     """The race of `function(vmap, *args)` between the two vmaps."""
@@ -44,8 +46,8 @@ def _neo_hookean(gradient: Array) -> Array:
     return 1.9 * (stretch - 3) + 4.2 * (volume - 1) ** 2
 
 
-def stiffness(side: int = 14) -> Race:
-    """jax-fem's residual and stiffness of each cell. It takes the second by forward mode."""
+def solid(side: int) -> tuple[Any, np.ndarray]:
+    """jax-fem's problem for a Neo-Hookean cube, and a displacement of each vertex."""
     with contextlib.redirect_stdout(io.StringIO()):  # It prints a banner.
         import jax_fem
         from jax_fem.generate_mesh import Mesh
@@ -58,10 +60,40 @@ def stiffness(side: int = 14) -> Race:
 
     vertices, cells = _cube(side)
     problem = Solid(Mesh(vertices, cells), vec=3, dim=3, ele_type="HEX8")
-    of_cell = inspect.unwrap(problem.kernel_jac)
-    displacements = np.random.default_rng(0).normal(0, 0.05 / side, vertices.shape)[cells].reshape(len(cells), -1)
+    return problem, np.random.default_rng(0).normal(0, 0.05 / side, vertices.shape)
+
+
+def cell_arguments(problem: Any, displacements: np.ndarray) -> list[np.ndarray]:
+    """What jax-fem passes to its kernels, with a row for each cell."""
+    (cells,) = problem.cells_list
     geometry = (problem.physical_quad_points, problem.shape_grads, problem.JxW, problem.v_grads_JxW)
-    return _swapped(lambda vmap, *args: vmap(of_cell)(*args), displacements, *map(np.asarray, geometry))
+    return [displacements[cells].reshape(len(cells), -1), *map(np.asarray, geometry)]
+
+
+def stiffness(side: int = 14) -> Race:
+    """jax-fem's residual and stiffness of each cell. It takes the second by forward mode."""
+    problem, displacements = solid(side)
+    of_cell = inspect.unwrap(problem.kernel_jac)
+    return _swapped(lambda vmap, *args: vmap(of_cell)(*args), *cell_arguments(problem, displacements))
+
+
+def _crystal(basis: np.ndarray, cells: int, spacing: float) -> tuple[np.ndarray, float]:
+    """The atoms of a cubic crystal, each a little out of its place, and the side of their periodic box."""
+    lattice = np.array(list(itertools.product(range(cells), repeat=3)))[:, None] + basis
+    box = cells * spacing
+    positions = spacing * lattice.reshape(-1, 3)
+    positions += np.random.default_rng(0).normal(0, spacing / 100, positions.shape)
+    return (positions % box).astype(np.float32), box
+
+
+def face_centred(cells: int, spacing: float) -> tuple[np.ndarray, float]:
+    """A crystal with 4 atoms in each of `cells`³ cubes, and the side of its box."""
+    return _crystal(_FACE_CENTRES, cells, spacing)
+
+
+def silicon(cells: int) -> tuple[np.ndarray, float]:
+    """A crystal with 8 atoms in each of `cells`³ cubes, and the side of its box, in ångströms."""
+    return _crystal(np.concatenate([_FACE_CENTRES, _FACE_CENTRES + 0.25]), cells, spacing=5.428)
 
 
 def stillinger_weber(cells: int = 8, neighbours: int = 25) -> Race:
@@ -69,12 +101,7 @@ def stillinger_weber(cells: int = 8, neighbours: int = 25) -> Race:
     from jax_md import energy, partition, space
     from scipy.spatial import KDTree
 
-    spacing = 5.428
-    cubic = np.array([[0, 0, 0], [0, 2, 2], [2, 0, 2], [2, 2, 0]]) / 4
-    lattice = np.array(list(itertools.product(range(cells), repeat=3)))[:, None] + np.concatenate([cubic, cubic + 0.25])
-    box = cells * spacing
-    positions = spacing * lattice.reshape(-1, 3)
-    positions = ((positions + np.random.default_rng(0).normal(0, 0.05, positions.shape)) % box).astype(np.float32)
+    positions, box = silicon(cells)
     # Places beyond the cutoff and a skin hold the count of atoms, as in jax-md's own lists.
     _, ids = KDTree(positions, boxsize=box).query(positions, range(2, neighbours + 2), distance_upper_bound=4.3)
     displacement, _ = space.periodic(box)
