@@ -11,6 +11,7 @@ from jax import Array
 from jax.extend.core import JaxprEqn, Var
 
 from jaxscatter._backends.choose.fusion import Rule
+from jaxscatter._core.jaxprs import variables
 from jaxscatter._fusion import drafts
 from jaxscatter._fusion.call import Request
 from jaxscatter._fusion.control import Threads
@@ -41,6 +42,7 @@ class Context:
     Attributes:
         build: makes a replacement into an equation, or gives the reason why its program cannot be a kernel.
         reasons: for an equation that was looked at and left, why.
+        constants: the small arrays that follow from constants alone, by the `constant_eqns`. They may fold into code.
     """
 
     graph: Graph
@@ -51,19 +53,18 @@ class Context:
     reasons: dict[JaxprEqn, str] = dataclasses.field(default_factory=dict)
     _drafts: dict[JaxprEqn, drafts.Draft | None] = dataclasses.field(default_factory=dict)
 
+    def __post_init__(self) -> None:
+        self.constants: set[Var] = set(self.graph.constants)
+        self.constant_eqns: list[JaxprEqn] = []
+        for eqn in self.graph.eqns:
+            is_small = all(var.aval.size <= MAX_ITEMS for var in eqn.outvars)
+            if is_small and self.constants.issuperset(variables(eqn.invars)):
+                self.constants.update(eqn.outvars)
+                self.constant_eqns.append(eqn)
+
     @functools.cached_property
     def storage(self) -> Storage:
         return Storage(self.graph)
-
-    @functools.cached_property
-    def constants(self) -> set[Var]:
-        """The small arrays that follow from constants alone, and so may fold into a kernel's code."""
-        known: set[Any] = set(self.graph.constants)
-        for eqn in self.graph.eqns:
-            is_small = all(var.aval.size <= MAX_ITEMS for var in eqn.outvars)
-            if is_small and all(atom in known for atom in eqn.invars if isinstance(atom, Var)):
-                known.update(eqn.outvars)
-        return known
 
     def draft(self, eqn: JaxprEqn) -> drafts.Draft | None:
         if eqn not in self._drafts:

@@ -131,9 +131,9 @@ class _Kernel:
     def _work(self, *blocks: Array) -> list[Array]:
         """One element's work."""
         stage = self._stage
-        graph = self._context.graph
-        values = dict(graph.constants)
-        control.evaluate(jaxprs.needed_for(self._folded, graph.eqns)[0], {}, stage.elements, values)
+        values = dict(self._context.graph.constants)
+        to_constants, _ = jaxprs.needed_for(self._folded, self._context.constant_eqns)
+        control.evaluate(to_constants, {}, stage.elements, values)
         parts: dict[tuple[Var, int | None], Any] = {(var, None): values[var] for var in self._folded}
         parts.update(zip(self.inputs, blocks, strict=True))
         totals = []
