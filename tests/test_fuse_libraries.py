@@ -13,12 +13,12 @@ from benchmarks import fused, libraries
 from tests.conftest import on_one_kernel_back_end
 from tests.helpers import assert_close, jit_once, largest, padded_ids, values
 
-pytestmark = [on_one_kernel_back_end, pytest.mark.usefixtures("implementation")]
+pytestmark = [on_one_kernel_back_end, pytest.mark.usefixtures("kernels")]
 
 
 def assert_fused_alike(function, *args, tolerance=1e-4):
     """Checks that something in the function is fused, and that its results stay the same. Returns them."""
-    assert "fuse" in js.explain(js.fuse(function))(*args)
+    assert ": fuses " in js.explain(js.fuse(function))(*args)
     actual = jit_once(js.fuse(function))(*args)
     expected = jit_once(function)(*args)
     assert jax.tree.map(jax.typeof, actual) == jax.tree.map(jax.typeof, expected)

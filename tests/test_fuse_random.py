@@ -142,14 +142,11 @@ def assert_same(actual, expected):
 
 @on_one_kernel_back_end
 @pytest.mark.parametrize("seed", [*QUICK_SEEDS, *(pytest.param(seed, marks=pytest.mark.slow) for seed in SLOW_SEEDS)])
-def test_values_and_derivatives(implementation, problem):
+def test_values_and_derivatives(kernels, problem):
     assert_same(problem.run(js.fuse), problem.expected)
 
 
 @pytest.mark.parametrize("seed", QUICK_SEEDS)
-def test_a_named_implementation_fuses_even_these_small_programs(problem):
+def test_a_named_implementation_fuses_even_these_small_programs(native, problem):
     """Otherwise the test above would compare a function with itself."""
-    with js.options(implementation="xla"):
-        explanation = js.explain(js.fuse(problem.function()))(*problem.args)
-    assert "fuse" in explanation
-    assert "it was asked for" in explanation
+    assert ": fuses " in js.explain(js.fuse(problem.function()))(*problem.args)

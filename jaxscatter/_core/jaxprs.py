@@ -48,6 +48,15 @@ CALLS = {
 LOOPS = ("while", "jaxscatter_while")
 
 
+# Starts the name of a scope round work that is left to JAX. `explain` and profiles show the rest of the name.
+STOCK_SCOPE = "jaxscatter."
+
+
+def left_to_jax(line: str) -> Any:
+    """A context whose operations `explain` describes by this line."""
+    return jax.named_scope(f"{STOCK_SCOPE}{line}")
+
+
 class Defined(core.Primitive):
     """A primitive of ours. It carries its meaning in plain JAX, so whoever meets it in a body need not know it.
 
@@ -114,6 +123,11 @@ def run_part(body: ClosedJaxpr, wanted: Iterable[bool], *args: Any) -> list[Any]
     """Computes only the wanted results. An argument that they do not need may be None."""
     part, reads = prune(body, tuple(wanted))
     return run(part, *pick(args, reads))
+
+
+def aval_of(atom: Any) -> Any:
+    """The type of a variable or a literal that is known to be an array."""
+    return atom.aval
 
 
 def variables(atoms: Iterable[Any]) -> dict[Var, None]:

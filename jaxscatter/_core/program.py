@@ -30,6 +30,10 @@ class Options:
     deterministic: bool = False
     order_independent: bool = False
 
+    @property
+    def is_reproducible(self) -> bool:
+        return self.deterministic or self.order_independent
+
 
 @dataclasses.dataclass(frozen=True)
 class Along:

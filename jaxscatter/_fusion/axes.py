@@ -57,10 +57,6 @@ def shape_of(atom: Any) -> Shape:
     return atom.aval.shape
 
 
-def dtype_of(atom: Any) -> Any:
-    return atom.aval.dtype
-
-
 def is_itemwise(eqn: JaxprEqn) -> bool:
     """Whether each item of the result comes from the same item of each operand."""
     name = eqn.primitive.name
@@ -94,7 +90,7 @@ def apply_cut(eqn: JaxprEqn, thread: Thread | None, elements: int, args: Sequenc
     name = eqn.primitive.name
     if name in IDENTITIES or name in _PLACEMENTS:
         return args
-    params = {key: None if key in ("sharding", "out_sharding") else value for key, value in eqn.params.items()}
+    params: dict[str, Any] = eqn.params | dict.fromkeys(eqn.params.keys() & {"sharding", "out_sharding"})
     if thread is None:
         return jaxprs.rebind(eqn.replace(params=params), args)
     if name in ("broadcast_in_dim", "iota", "empty"):

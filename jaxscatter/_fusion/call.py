@@ -122,7 +122,7 @@ def _as_call(
     operands = [var for var in inputs if var not in constants]
     inner = parent.replace(constvars=folded, invars=operands, outvars=results, eqns=eqns, effects=core.no_effects)
     params = {"jaxpr": ClosedJaxpr(inner, [constants[var] for var in folded]), "request": request}
-    return compat.unnamed(eqns[-1]).replace(primitive=fuse_p, invars=operands, outvars=results, params=params)
+    return compat.unnamed(eqns[-1]).replace(primitive=fuse_p, invars=[*operands], outvars=results, params=params)
 
 
 def _batch(

@@ -5,13 +5,13 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from jax import Array
 from jax.extend.core import JaxprEqn, Var
 
 from jaxscatter._backends.choose.fusion import Rule
-from jaxscatter._core.jaxprs import variables
+from jaxscatter._core.jaxprs import aval_of, variables
 from jaxscatter._fusion import drafts
 from jaxscatter._fusion.call import Request
 from jaxscatter._fusion.control import Threads
@@ -57,7 +57,7 @@ class Context:
         self.constants: set[Var] = set(self.graph.constants)
         self.constant_eqns: list[JaxprEqn] = []
         for eqn in self.graph.eqns:
-            is_small = all(var.aval.size <= MAX_ITEMS for var in eqn.outvars)
+            is_small = all(aval_of(var).size <= MAX_ITEMS for var in eqn.outvars)
             if is_small and self.constants.issuperset(variables(eqn.invars)):
                 self.constants.update(eqn.outvars)
                 self.constant_eqns.append(eqn)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from jax import Array, lax
@@ -109,8 +109,12 @@ class _Wiring:
         for step in (step for graph in graphs for step in graph.eqns):
             for var in jaxprs.variables([*step.invars, *step.outvars]):
                 self.touching[var].append(step)
-        wire = {"while": self._wire_while, "scan": self._wire_scan, "cond": self._wire_cond}
-        wire[eqn.primitive.name](eqn, *graphs)
+        if eqn.primitive.name == "while":
+            self._wire_while(eqn, *graphs)
+        elif eqn.primitive.name == "scan":
+            self._wire_scan(eqn, *graphs)
+        else:
+            self._wire_cond(graphs)
 
     def _tie(self, outer: Sequence[Var], inner: Sequence[Any], shift: int = 0) -> None:
         for var, atom in zip(outer, inner, strict=True):
@@ -118,7 +122,7 @@ class _Wiring:
             if not isinstance(atom, Literal):
                 self._ties[atom].append((var, shift))
 
-    def _wire_cond(self, eqn: JaxprEqn, *branches: Graph) -> None:
+    def _wire_cond(self, branches: Sequence[Graph]) -> None:
         for branch in branches:
             self._tie(self.operands[1:], branch.inputs)
             self._tie(self.results, branch.outputs)
@@ -158,11 +162,11 @@ def evaluate(eqns: Sequence[JaxprEqn], threads: dict[JaxprEqn, Thread], elements
         values.update(zip(eqn.outvars, apply(eqn, threads.get(eqn), elements, args), strict=True))
 
 
-def read(values: dict[Var, Any], atom: Any) -> Any:
+def read(values: Mapping[Var, Any], atom: Any) -> Any:
     return atom.val if isinstance(atom, Literal) else values[atom]
 
 
-def apply(eqn: JaxprEqn, thread: Thread | None, elements: int, args: Sequence[Array]) -> Sequence[Array]:
+def apply(eqn: JaxprEqn, thread: Thread | None, elements: int, args: Sequence[Any]) -> Sequence[Array]:
     """Applies any equation to one element's parts of its operands."""
     if thread is None or thread.inner is None:
         return axes.apply_cut(eqn, thread, elements, args)
@@ -176,11 +180,11 @@ def apply(eqn: JaxprEqn, thread: Thread | None, elements: int, args: Sequence[Ar
     if eqn.primitive.name == "cond":
         return lax.switch(args[0], functions, *args[1:])
     if eqn.primitive.name == "scan":
-        return _scan(eqn, *functions, args)
-    return _while(eqn, *functions, args)
+        return _scan(eqn, args, *functions)
+    return _while(eqn, args, *functions)
 
 
-def _scan(eqn: JaxprEqn, body: Any, args: Sequence[Array]) -> list[Array]:
+def _scan(eqn: JaxprEqn, args: Sequence[Array], body: Any) -> list[Array]:
     constants, initial, scanned = jaxprs.split(args, *compat.scan_counts(eqn))
 
     def step(carry: list[Array], xs: list[Array]) -> tuple[list[Array], list[Array]]:
@@ -191,6 +195,6 @@ def _scan(eqn: JaxprEqn, body: Any, args: Sequence[Array]) -> list[Array]:
     return [*final, *stacked]
 
 
-def _while(eqn: JaxprEqn, test: Any, body: Any, args: Sequence[Array]) -> list[Array]:
+def _while(eqn: JaxprEqn, args: Sequence[Array], test: Any, body: Any) -> list[Array]:
     of_test, of_body, initial = jaxprs.split(args, eqn.params["cond_nconsts"], eqn.params["body_nconsts"])
     return jaxprs.while_any(lambda state: test(*of_test, *state)[0], lambda state: body(*of_body, *state), initial)

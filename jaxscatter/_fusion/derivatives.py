@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -14,7 +15,7 @@ from jaxscatter._backends.choose import fusion
 from jaxscatter._backends.xla import flow
 from jaxscatter._core import jaxprs
 from jaxscatter._core.dtypes import is_inexact
-from jaxscatter._core.jaxprs import merge, omit, pick, variables
+from jaxscatter._core.jaxprs import aval_of, merge, omit, pick, variables
 from jaxscatter._fusion import call
 from jaxscatter._fusion.call import Request, fuse_p
 from jaxscatter._fusion.graph import Graph
@@ -40,10 +41,13 @@ class _Linearised(NamedTuple):
 def _jvp(
     primals: Sequence[Array], tangents: Sequence[Any], *, jaxpr: ClosedJaxpr, request: Request
 ) -> tuple[list[Array], list[Any]]:
+    if any(map(_holds_a_loop, jaxpr.eqns)):
+        return jvp_of(functools.partial(jaxprs.run, _with_loops_outside(jaxpr, request)), primals, tangents)
     moving = tuple(map(is_given, tangents))
-    parts = None if any(map(_holds_a_loop, jaxpr.eqns)) else _linearised(jaxpr, moving)
+    parts = _linearised(jaxpr, moving)
     if parts is None:
-        return jvp_of(lambda *args: jaxprs.run(_divided(jaxpr, request), *args), primals, tangents)
+        with jaxprs.left_to_jax(f"{request.name}: left as it is (a custom derivative has a side effect)"):
+            return jvp_of(functools.partial(jaxprs.run, jaxpr), primals, tangents)
     results, stored = jaxprs.split(call.run(parts.forward, primals, request), len(jaxpr.out_avals))
     changes = call.run(parts.linear, [*pick(primals, parts.reads), *stored, *pick(tangents, moving)], request)
     return results, list(merge(parts.gives, changes, map(zero_tangent, omit(results, parts.gives))))
@@ -54,20 +58,18 @@ def _holds_a_loop(eqn: JaxprEqn) -> bool:
     if eqn.primitive.name not in call.CONTROL:
         return False
     if eqn.primitive.name in ("scan", "while"):
-        return any(is_inexact(var.aval.dtype) for var in eqn.outvars)
+        return any(is_inexact(aval_of(var).dtype) for var in eqn.outvars)
     return any(_holds_a_loop(step) for inner in jaxprs.inner_jaxprs(eqn) for step in inner.eqns)
 
 
 @jaxprs.per_body
-def _divided(jaxpr: ClosedJaxpr, request: Request) -> ClosedJaxpr:
-    """The jaxpr with its loops outside the calls. If it has none, then one of its rules has an effect: no calls."""
-    if not any(map(_holds_a_loop, jaxpr.eqns)):
-        return call.enclosed(jaxpr, request, lambda eqn: eqn.primitive.name in ("custom_jvp_call", "custom_vjp_call"))
+def _with_loops_outside(jaxpr: ClosedJaxpr, request: Request) -> ClosedJaxpr:
     return call.enclosed(jaxpr, request, _holds_a_loop)
 
 
 @jaxprs.per_body
 def _linearised(jaxpr: ClosedJaxpr, moving: Flags) -> _Linearised | None:
+    """Divides the JVP of a jaxpr. None if it has an effect, which must not be run twice or dropped."""
     count = len(moving)
 
     def both(*args: Array) -> list[Array]:

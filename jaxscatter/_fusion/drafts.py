@@ -11,6 +11,7 @@ from jax.extend.core import JaxprEqn
 
 from jaxscatter._core import jaxprs
 from jaxscatter._core.dtypes import SUPPORTED, Constant, widened
+from jaxscatter._core.jaxprs import aval_of
 from jaxscatter._core.keys import last_id
 from jaxscatter._core.program import Along, By, Dims, Grouping, Ids, Input, Output, Program, along, grid_axes
 from jaxscatter._core.reductions import MAX, MIN, PROD, SUM, Reduction
@@ -91,7 +92,7 @@ class Draft(NamedTuple):
 
 def reduction_of(eqn: JaxprEqn) -> Reduction | None:
     """How a reduce, a product or a scatter combines the values that meet, if it is in a way that programs have."""
-    dtype = eqn.outvars[0].aval.dtype
+    dtype = aval_of(eqn.outvars[0]).dtype
     reduction = _REDUCTIONS.get(eqn.primitive.name)
     if reduction is None or dtype not in SUPPORTED or (reduction.picks and dtype.kind == "c"):
         return None
@@ -105,7 +106,8 @@ def of(eqn: JaxprEqn, graph: Graph, request: Request) -> Draft | None:
         return _of_program(eqn)
     if eqn.primitive.name not in ("gather", *SCATTERS):
         return None
-    if eqn.outvars[0].aval.dtype not in SUPPORTED or any(0 in shape_of(atom) for atom in (*eqn.invars, *eqn.outvars)):
+    is_empty = any(0 in shape_of(atom) for atom in (*eqn.invars, *eqn.outvars))
+    if is_empty or aval_of(eqn.outvars[0]).dtype not in SUPPORTED:
         return None
     if eqn.params["mode"] not in (Mode.CLIP, Mode.FILL_OR_DROP, Mode.PROMISE_IN_BOUNDS):
         return None
@@ -132,7 +134,7 @@ def row_axes(rank: int, columns: Sequence[Column]) -> int:
 def initial_of(eqn: JaxprEqn, reduction: Reduction, graph: Graph) -> Any:
     """The array that a scatter starts from. None if it only holds what an empty segment would."""
     table = eqn.invars[0]
-    dtype = table.aval.dtype
+    dtype = aval_of(table).dtype
     is_empty = graph.filling(table) == reduction.on(dtype).empty(dtype).item()
     return None if is_empty and eqn.primitive.name != "scatter" else table
 
@@ -155,7 +157,7 @@ def _of_gather(eqn: JaxprEqn, request: Request) -> Draft | None:
     if addressed is None:
         return None
     dims, columns = addressed
-    fill = Constant.of(eqn.params["fill_value"], result.aval.dtype) if fills else None
+    fill = Constant.of(eqn.params["fill_value"], aval_of(result).dtype) if fills else None
     program = _copy(request, shape_of(result), columns, Input(dims, fill=fill), dense_output(result))
     return Draft(program=program, columns=columns, inputs=(eqn.invars[0],), initials=(None,))
 
@@ -173,7 +175,7 @@ def _of_scatter(eqn: JaxprEqn, graph: Graph, request: Request) -> Draft | None:
     output = Output(
         dims=dims,
         shape=shape_of(table),
-        dtype=table.aval.dtype,
+        dtype=aval_of(table).dtype,
         reduction=reduction,
         initial=initial is not None,
         overwrites=name == "scatter",

@@ -1,25 +1,68 @@
-"""The program of one stage of a region."""
+"""Replaces regions by programs with one element in each lane or thread."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend.core import JaxprEqn, Var
 
+from jaxscatter._backends.choose import fusion
 from jaxscatter._core import jaxprs, repeats
+from jaxscatter._core.jaxprs import aval_of
 from jaxscatter._core.program import Along, By, Dims, Ids, Input, Operands, Output, Program, Shape, grid_axes
+from jaxscatter._core.reductions import SUM
 from jaxscatter._frontend import bodies
 from jaxscatter._fusion import axes, control, drafts, regions
 from jaxscatter._fusion.axes import shape_of
 from jaxscatter._fusion.context import Context, Replacement
-from jaxscatter._fusion.stages import Stage
+from jaxscatter._fusion.stages import Division, Stage
+
+Made = TypeVar("Made")
 
 
-def replacement(context: Context, stage: Stage) -> Replacement:
+def fuse(context: Context) -> None:
+    """Starts from each equation that XLA is slow at, the largest first, and replaces the best region through it."""
+    graph = context.graph
+    finder = regions.Finder(context)
+    seeds = [eqn for eqn in graph.eqns if fusion.is_slow_in_xla(eqn)]
+    for seed in sorted(seeds, key=fusion.size_of, reverse=True):
+        if seed not in graph.position:
+            continue
+        for region in sorted(finder.through(seed), key=functools.partial(_gain, context), reverse=True):
+            built = _worthy(context, region, lambda stage: context.build(_replacement(context, stage)))
+            if built:
+                graph.substitute(built)
+                break
+
+
+def _gain(context: Context, region: regions.Region) -> float:
+    return sum(_worthy(context, region, lambda stage: stage.estimate.gain))
+
+
+def _worthy(context: Context, region: regions.Region, make: Callable[[Stage], Made | str]) -> list[Made]:
+    """Makes something of each stage that is worth a kernel. A reason in its place leaves that stage to XLA too."""
+    division = Division(context, region)
+    made = []
+    for level in division.levels():
+        stage = division.stage(level)
+        if stage is not None:
+            outcome = context.rule.why_not_kernel(stage.estimate) or make(stage)
+            if isinstance(outcome, str):
+                for eqn in stage.members:
+                    context.reasons.setdefault(eqn, outcome)
+                stage = None
+            else:
+                made.append(outcome)
+        division.settle(level, stage)
+    return made
+
+
+def _replacement(context: Context, stage: Stage) -> Replacement:
     kernel = _Kernel(context, stage)
     operands = jaxprs.variables([*(var for var, _ in kernel.inputs), *stage.plain])
     results = [*(var for var, _ in stage.stored), *(eqn.outvars[0] for eqn in stage.ends)]
@@ -28,7 +71,7 @@ def replacement(context: Context, stage: Stage) -> Replacement:
         results=results,
         function=kernel.run,
         eqns=list(stage.members),
-        saved=stage.estimate().saved,
+        saved=stage.estimate.saved,
     )
 
 
@@ -98,12 +141,12 @@ class _Kernel:
 
     def _stored(self, var: Var, axis: int | None) -> Output:
         shape = shape_of(var)
-        return Output(dims=_dims(len(shape), axis), shape=self._split(shape, axis), dtype=axes.dtype_of(var))
+        return Output(dims=_dims(len(shape), axis), shape=self._split(shape, axis), dtype=aval_of(var).dtype)
 
     def _initial(self, eqn: JaxprEqn) -> Any:
         if eqn in self._stage.by_ids:
             return self._draft(eqn).initials[0]
-        return drafts.initial_of(eqn, drafts.SUM, self._context.graph) if eqn.primitive.name in axes.SCATTERS else None
+        return drafts.initial_of(eqn, SUM, self._context.graph) if eqn.primitive.name in axes.SCATTERS else None
 
     def _end(self, eqn: JaxprEqn, values: Mapping[Var, Array], ids: dict[Any, tuple[Ids, Array]]) -> Output:
         """The output in which the elements meet. The ids that it needs are added to the program's."""
@@ -112,7 +155,7 @@ class _Kernel:
             reduction = drafts.reduction_of(eqn)
             assert reduction is not None
             return Output(
-                dims=(None,) * len(shape), shape=shape, dtype=axes.dtype_of(eqn.outvars[0]), reduction=reduction
+                dims=(None,) * len(shape), shape=shape, dtype=aval_of(eqn.outvars[0]).dtype, reduction=reduction
             )
         draft = self._draft(eqn)
         of_values = self._stage.members[eqn].operands[regions.place_of_values(eqn)]
@@ -152,7 +195,7 @@ class _Kernel:
         if eqn in self._stage.by_ids:
             return _rows(self._draft(eqn).program, args[regions.place_of_values(eqn)])
         if eqn.primitive.name in axes.SCATTERS:
-            args[0] = jnp.zeros(shape_of(eqn.invars[0]), eqn.invars[0].aval.dtype)
+            args[0] = jnp.zeros(shape_of(eqn.invars[0]), aval_of(eqn.invars[0]).dtype)
         (result,) = control.apply(eqn, self._stage.members[eqn], self._stage.elements, args)
         return result
 

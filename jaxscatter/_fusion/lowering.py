@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -21,8 +22,6 @@ from jaxscatter._fusion.call import CONTROL, Request, fuse_p, with_enclosed_bodi
 from jaxscatter._fusion.context import Context, Replacement
 from jaxscatter._fusion.control import Threads
 from jaxscatter._fusion.graph import Graph
-from jaxscatter._fusion.regions import Finder, Region
-from jaxscatter._fusion.stages import Division, Stage
 from jaxscatter._fusion.storage import without_needless_ties
 from jaxscatter._primitives import lowering, sharding
 from jaxscatter._primitives.primitive import program_p, sharded_as
@@ -53,7 +52,7 @@ def _fused(jaxpr: ClosedJaxpr, request: Request, environment: Environment) -> Cl
         threads=Threads(environment.platform),
         build=functools.partial(_build, request, environment),
     )
-    _fuse_regions(context)
+    kernels.fuse(context)
     rows.fuse(context)
     for eqn in graph.eqns:
         if eqn.primitive.name in ("gather", *axes.SCATTERS):
@@ -69,45 +68,14 @@ def _fused(jaxpr: ClosedJaxpr, request: Request, environment: Environment) -> Cl
     return graph.jaxpr(graph.inputs, graph.outputs, eqns)
 
 
-def _fuse_regions(context: Context) -> None:
-    """Starts from each equation that XLA is slow at, the largest first, and takes the best region through it."""
-    graph = context.graph
-    finder = Finder(context)
-    seeds = [eqn for eqn in graph.eqns if fusion.is_slow_in_xla(eqn)]
-    for seed in sorted(seeds, key=fusion.size_of, reverse=True):
-        if seed not in graph.position:
-            continue
-        gains = [(sum(x.estimate().gain for x in _stages(context, region)), region) for region in finder.through(seed)]
-        for _, region in sorted(gains, key=lambda pair: pair[0], reverse=True):
-            built: list[JaxprEqn] = []
-            if list(_stages(context, region, built)):
-                graph.substitute(built)
-                break
-
-
-def _stages(context: Context, region: Region, built: list[JaxprEqn] | None = None) -> Iterator[Stage]:
-    """The stages of a region that are worth a kernel. With a list, they are built too, and added to it."""
-    division = Division(context, region)
-    for level in division.levels():
-        stage = division.stage(level)
-        if stage is not None:
-            outcome: JaxprEqn | str | None = context.rule.why_not_kernel(stage.estimate())
-            if outcome is None and built is not None:
-                outcome = context.build(kernels.replacement(context, stage))
-            if isinstance(outcome, str):
-                context.reasons = dict.fromkeys(stage.members, outcome) | context.reasons
-                stage = None
-            elif outcome is not None and built is not None:
-                built.append(outcome)
-        division.settle(level, stage)
-        if stage is not None:
-            yield stage
-
-
 def _build(request: Request, environment: Environment, replacement: Replacement) -> JaxprEqn | str:
     """The equation that stands for a replacement, or why its program would not be a kernel."""
     avals = [var.aval for var in replacement.operands]
-    is_on_mesh = bool(sharding.mesh_of([*avals, *(var.aval for var in replacement.results)]).explicit_axes)
+    mesh = sharding.mesh_of([*avals, *(var.aval for var in replacement.results)])
+    is_on_mesh = bool(mesh.explicit_axes)
+    # A part of a function may be on Auto axes. Before JAX 0.12 that is so for any indexing with `out_sharding`.
+    if math.prod(mesh.shape[name] for name in mesh.auto_axes) > 1 and not request.options.is_reproducible:
+        return choose.PARTITIONED
 
     def function(*args: Array) -> Sequence[Array]:
         results = replacement.function(dict(zip(replacement.operands, args, strict=True)))
@@ -125,7 +93,7 @@ def _build(request: Request, environment: Environment, replacement: Replacement)
                 if reason := choose.why_no_kernel(program, operands, environment):
                     return reason
     params = {"jaxpr": jaxpr, "describe": functools.partial(report.of_replacement, request, replacement)}
-    invars = list(replacement.operands)
+    invars: list[Any] = list(replacement.operands)
     return replacement.eqns[-1].replace(
         primitive=_region_p, invars=invars, outvars=list(replacement.results), params=params
     )

@@ -11,6 +11,7 @@ from jax.extend.core import JaxprEqn
 
 from jaxscatter._backends import choose
 from jaxscatter._backends.choose import fusion
+from jaxscatter._core.jaxprs import aval_of
 from jaxscatter._core.program import Along, grid_axes
 from jaxscatter._fusion import axes, drafts
 from jaxscatter._fusion.axes import Thread, shape_of
@@ -93,7 +94,7 @@ class Finder:
 
     def _is_sparse(self, atom: object) -> bool:
         value = self._context.graph.known(atom)
-        return value is not None and np.ndim(value) > 0 and 2 * np.count_nonzero(value) <= np.size(value)
+        return value is not None and np.ndim(value) > 0 and 2 * int(np.count_nonzero(value)) <= np.size(value)
 
 
 def can_write_by_ids(context: Context, eqn: JaxprEqn, thread: Thread) -> bool:
@@ -127,7 +128,7 @@ def can_total(context: Context, eqn: JaxprEqn) -> bool:
         return False
     if eqn.primitive.name not in axes.SCATTERS:
         return True
-    aval = eqn.outvars[0].aval
+    aval = aval_of(eqn.outvars[0])
     adds = eqn.primitive.name == "scatter-add"
     return adds and choose.adds_in_the_body("sum", aval.shape, aval.dtype, context.request.options)
 

@@ -38,7 +38,7 @@ def _lines(eqns: Sequence[JaxprEqn]) -> str:
     files: dict[str, set[int]] = collections.defaultdict(set)
     for path, line in filter(None, map(compat.source_place, eqns)):
         files[os.path.basename(path)].add(line)
-    return " ".join(f"{name}:{_ranges(lines)}" for name, lines in files.items()) or "an unknown line"
+    return " ".join(f"{name}:{_ranges(lines)}" for name, lines in files.items()) or "lines of JAX's own"
 
 
 def _ranges(numbers: set[int]) -> str:

@@ -13,6 +13,7 @@ from jax.extend.core import JaxprEqn, Literal, Var
 from jaxscatter._backends.choose import fusion
 from jaxscatter._core import jaxprs, repeats
 from jaxscatter._core.dtypes import SUPPORTED, widened
+from jaxscatter._core.jaxprs import aval_of
 from jaxscatter._core.program import Along, By, Dims, Input, Operands, Program, grid_axes, id_slots
 from jaxscatter._frontend.rowwise import Segmentation
 from jaxscatter._frontend.segments import Index
@@ -45,7 +46,7 @@ def fuse(context: Context) -> None:
         cone = _Cone(context, eqn, draft, has_rows=is_ours or is_scatter)
         if not (is_scatter or cone.lookups or (is_ours and cone.eqns)):
             continue
-        reason = context.rule.why_not_rows(cone.estimate(), is_ours)
+        reason = context.rule.why_not_rows(cone.outline(), is_ours)
         built = reason or context.build(cone.replacement())
         if isinstance(built, str):
             context.reasons |= dict.fromkeys([eqn, *cone.eqns], built)
@@ -224,9 +225,10 @@ class _Cone:
         if eqn.params.get("dimensions") is not None and eqn.primitive.name == "reshape":
             return False
         for thread in self._context.threads(eqn):
+            (place,) = thread.results
             for of_operand, axis in zip(followed, thread.operands, strict=True):
-                if axis is not None:
-                    of_operand[axis] = dims[thread.results[0]]
+                if axis is not None and place is not None:
+                    of_operand[axis] = dims[place]
         self.eqns[eqn] = None
         operands = [self._plan(atom, tuple(own)) for atom, own in zip(eqn.invars, followed, strict=True)]
         self._steps[item] = eqn, operands
@@ -236,13 +238,9 @@ class _Cone:
         own = self._draft.program.row_axes
         return own if self._has_rows and own is not None else drafts.row_axes(len(self._grid), self._columns)
 
-    def estimate(self) -> fusion.Rows:
-        program = self._draft.program
-        return fusion.Rows(
-            program=program.replace(row_axes=self._row_axes()),
-            lookups=len(self.lookups),
-            operations=sum(eqn.primitive.name not in _REARRANGES for eqn, _ in self._steps.values()),
-        )
+    def outline(self) -> Program:
+        """The root's program, with the rows that the fused one will have."""
+        return self._draft.program.replace(row_axes=self._row_axes())
 
     def replacement(self) -> Replacement:
         draft = self._draft
@@ -282,7 +280,7 @@ class _Cone:
             ids=tuple(x.spec.replace(dims=_present(x.spec.dims)) for x in self._columns),
             inputs=tuple(x.spec.replace(dims=_present(x.spec.dims)) for x in self._reads.values()),
             outputs=tuple(
-                output.replace(spec=var.aval.sharding.spec if var.aval.sharding.mesh.explicit_axes else None)
+                output.replace(spec=aval_of(var).sharding.spec if aval_of(var).sharding.mesh.explicit_axes else None)
                 for output, var in zip(draft.program.outputs, self._root.outvars, strict=True)
             ),
             body=repeats.first_like(jaxprs.trace(self._work, types)),

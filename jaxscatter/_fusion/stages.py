@@ -6,6 +6,7 @@ A stage ends where the elements must meet before the work goes on, as at a sum t
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -13,6 +14,7 @@ from jax.extend.core import JaxprEqn, Var
 
 from jaxscatter._backends.choose import fusion
 from jaxscatter._core.jaxprs import variables
+from jaxscatter._core.reductions import SUM
 from jaxscatter._fusion import axes, drafts, regions
 from jaxscatter._fusion.axes import Thread
 from jaxscatter._fusion.context import Context
@@ -47,6 +49,7 @@ class Stage:
     by_ids: set[JaxprEqn]
     plain: list[Var]
 
+    @functools.cached_property
     def estimate(self) -> fusion.Estimate:
         ported = [var for var, axis in (*self.inputs, *self.stored) if axis is not None]
         own = {var for eqn, thread in self.members.items() for var, axis in places(eqn, thread) if _is(var, axis)}
@@ -102,7 +105,7 @@ class Division:
             ids = [column.source for column in draft.columns]
             return list(variables(ids)), list(variables(x for x in draft.initials if x is not None))
         if self._members[eqn].ends and eqn.primitive.name in axes.SCATTERS:
-            initial = drafts.initial_of(eqn, drafts.SUM, self._graph)
+            initial = drafts.initial_of(eqn, SUM, self._graph)
             return [], [] if initial is None else list(variables([initial]))
         return [], []
 
@@ -120,7 +123,7 @@ class Division:
             *initials,
         ]
 
-    def _level_of(self, var: Var) -> int:
+    def _level_of(self, var: Any) -> int:
         producer = self._graph.producer(var)
         assert producer is not None
         return self._levels[producer]

@@ -10,7 +10,7 @@ from jax.extend.core import JaxprEqn, Literal, Var
 
 from jaxscatter._backends.choose import fusion
 from jaxscatter._core.dtypes import is_inexact
-from jaxscatter._core.jaxprs import variables
+from jaxscatter._core.jaxprs import aval_of, variables
 from jaxscatter._fusion import axes
 from jaxscatter._fusion.graph import Graph
 from jaxscatter._primitives.primitive import program_p
@@ -20,6 +20,7 @@ from jaxscatter._scalarize.unrolling import MOVES
 _EXACT = (*MOVES, *axes.IDENTITIES, "rev", "pad", "gather", "select_n", "neg", "abs", "floor", "ceil", "round")
 # Their results are some of their operands' items, which a program may then look for among the operands.
 _PICKS = ("reduce_max", "reduce_min", "scatter-max", "scatter-min", "cummax", "cummin", "sort", "top_k")
+_COMPARISONS = {"max": lax.ge_p, "min": lax.le_p}
 
 
 def nbytes(atom: Any) -> int:
@@ -70,7 +71,7 @@ class Storage:
         name = eqn.primitive.name
         if name in ("eq", "ne") and all(self._graph.filling(atom) is None for atom in eqn.invars):
             return eqn.invars if eqn.invars[0] is not eqn.invars[1] else ()
-        if name == "convert_element_type" and eqn.outvars[0].aval.dtype.kind in "iu":
+        if name == "convert_element_type" and aval_of(eqn.outvars[0]).dtype.kind in "iu":
             return eqn.invars
         is_program = eqn.primitive is program_p
         picks = is_program and any(output.reduction.picks for output in eqn.params["program"].outputs)
@@ -99,7 +100,7 @@ def without_needless_ties(graph: Graph) -> None:
 
     def change(eqn: JaxprEqn) -> JaxprEqn:
         extreme = graph.producer(eqn.invars[1]) if eqn.primitive.name == "eq" else None
-        if extreme is None or extreme.primitive.name not in _COMPARISONS or eqn.invars[0].aval.dtype.kind == "c":
+        if extreme is None or extreme.primitive.name not in _COMPARISONS or aval_of(eqn.invars[0]).dtype.kind == "c":
             return eqn
         x = eqn.invars[0]
         others = [atom for atom in extreme.invars if atom is not x]
@@ -108,6 +109,3 @@ def without_needless_ties(graph: Graph) -> None:
         return eqn.replace(primitive=_COMPARISONS[extreme.primitive.name], invars=[x, *others])
 
     graph.rewrite(change)
-
-
-_COMPARISONS = {"max": lax.ge_p, "min": lax.le_p}

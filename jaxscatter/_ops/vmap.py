@@ -20,9 +20,6 @@ from jaxscatter._frontend import bodies, obstacles
 from jaxscatter._frontend.options import OptionKeywords, exactly, resolve
 from jaxscatter._primitives.rewrites import restrict
 
-# Starts the name of a scope round work that is left to `jax.vmap`. `explain` and profiles show the rest of the name.
-STOCK_SCOPE = "jaxscatter."
-
 
 def vmap(
     f: Callable[..., Any],
@@ -132,7 +129,7 @@ def _run(call: _Call) -> Any:
         reason = str(error)
         traced = error.traced
     # Outside the handler, so that an error of `jax.vmap`'s own comes by itself, and before ours.
-    with jax.named_scope(f"{STOCK_SCOPE}{call.name}: jax.vmap ({reason})"), exactly(call.options):
+    with jaxprs.left_to_jax(f"{call.name}: jax.vmap ({reason})"), exactly(call.options):
         results = call.stock(call.function if traced is None else _replay(mapped, traced), call.out_axes)
     if not bodies.inside.value:
         choose.check_vmap_may_be_stock(call.name, call.options, reason)

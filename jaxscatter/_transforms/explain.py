@@ -11,8 +11,8 @@ import numpy as np
 from jax.extend.core import jaxprs_in_params
 
 from jaxscatter._core import compat
+from jaxscatter._core.jaxprs import STOCK_SCOPE
 from jaxscatter._core.program import Output
-from jaxscatter._ops.vmap import STOCK_SCOPE
 from jaxscatter._primitives import lowering
 
 
@@ -26,7 +26,9 @@ def explain(function: Callable[..., Any]) -> Callable[..., str]:
     Returns:
         A function of the same arguments. It returns a line for each kernel, with the operation, its results, the
         implementation and the schedule, and the reasons for both. An inner jit that is called twice is listed once.
-        Before them comes a line for each `vmap` that is left to `jax.vmap`, with the reason.
+        Before them comes a line for each `vmap` that is left to `jax.vmap`, with the reason. A `fuse` adds a line
+        before each of its kernels, with the source lines and the bytes that it saves, and one for each gather or
+        scatter that it leaves, with the reason.
 
     Example:
         >>> print(js.explain(js.segment_sum)(jnp.ones((5, 3)), jnp.zeros(5, int), 2, implementation="xla"))
@@ -53,7 +55,7 @@ def explain(function: Callable[..., Any]) -> Callable[..., str]:
 
 
 def _left_to_jax(jaxpr: Any) -> dict[str, None]:
-    """A line for each `vmap` that is `jax.vmap`, as a set that keeps its order. Those in bodies are not looked for."""
+    """A line for each `vmap` or `fuse` that is plain JAX, as an ordered set. Those in bodies are not looked for."""
     lines: dict[str, None] = {}
     for eqn in jaxpr.eqns:
         ours = [name.removeprefix(STOCK_SCOPE) for name in compat.scopes(eqn) if name.startswith(STOCK_SCOPE)]

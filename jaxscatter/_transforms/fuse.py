@@ -12,10 +12,9 @@ from jax import Array
 from jaxscatter import _fusion
 from jaxscatter._backends import choose
 from jaxscatter._core import compat, repeats
-from jaxscatter._core.jaxprs import merge, omit, pick
+from jaxscatter._core.jaxprs import left_to_jax, merge, omit, pick
 from jaxscatter._frontend import bodies, obstacles
 from jaxscatter._frontend.options import resolve
-from jaxscatter._ops.vmap import STOCK_SCOPE
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -51,7 +50,7 @@ def fuse(f: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
         except _CannotTraceError as error:
             reason = str(error)
         # Outside the handler, so that an error of the function's own comes by itself.
-        with jax.named_scope(f"{STOCK_SCOPE}{name}: left as it is ({reason})"):
+        with left_to_jax(f"{name}: left as it is ({reason})"):
             return call()
 
     return fused

@@ -10,6 +10,7 @@ from jaxscatter._backends.choose.few_rows import (
     overwrites_by_adding,
 )
 from jaxscatter._backends.choose.implementations import (
+    PARTITIONED,
     Choice,
     card_obstacle,
     implementation,
@@ -35,6 +36,7 @@ from jaxscatter._backends.choose.writing import (
 )
 
 __all__ = [
+    "PARTITIONED",
     "Choice",
     "adds_in_the_body",
     "as_copy_of_rows",

@@ -16,10 +16,11 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn
 
 from jaxscatter._backends.choose import work
 from jaxscatter._backends.choose.cost import FEWEST_ELEMENTS, LIGHT_WORK, WIDE_SIDE
-from jaxscatter._backends.choose.implementations import KERNELS, card_obstacle
+from jaxscatter._backends.choose.implementations import EXPORTED, KERNELS, PARTITIONED, card_obstacle
 from jaxscatter._backends.environment import Environment
 from jaxscatter._core import compat, jaxprs
 from jaxscatter._core.dtypes import HALVES, is_inexact
+from jaxscatter._core.jaxprs import aval_of
 from jaxscatter._core.program import Options, Program, Shape, id_slots
 from jaxscatter._scalarize import support
 from jaxscatter._scalarize.arrays import SMALL
@@ -55,19 +56,15 @@ def obstacle(jaxpr: ClosedJaxpr, options: Options, environment: Environment) -> 
         return "it has nothing that XLA is slow at"
     if has_symbolic_shapes(jaxprs.equations(jaxpr)):
         return "a shape is symbolic"
-    if options.implementation is not None or _is_reproducible(options):
+    if options.implementation is not None or options.is_reproducible:
         return None
     if environment.platform not in KERNELS:
         return f"the platform is {environment.platform}"
     if environment.is_exported:
-        return "an exported module must run without jaxscatter"
+        return EXPORTED
     if environment.is_partitioned:
-        return "XLA can partition only its own operations over Auto mesh axes"
+        return PARTITIONED
     return card_obstacle(environment.cards) if environment.platform == "cuda" else None
-
-
-def _is_reproducible(options: Options) -> bool:
-    return options.deterministic or options.order_independent
 
 
 def has_symbolic_shapes(eqns: Iterable[JaxprEqn]) -> bool:
@@ -103,14 +100,16 @@ def is_slow_in_xla(eqn: JaxprEqn) -> bool:
     if name in ("gather", "jaxscatter", "cond", *_SERIAL) or name.startswith("scatter"):
         return True
     if name in _JOINS:
-        return is_inexact(eqn.outvars[0].aval.dtype)
+        return is_inexact(aval_of(eqn.outvars[0]).dtype)
     if name == "dot_general":
         return not _has_long_sides(eqn)
-    if name.startswith(_FOLDS) and name != "reduce_precision":
-        return any(isinstance(side, int) and 1 < side < WIDE_SIDE for side in _shape(eqn.invars[0])[-2:]) or (
-            len(_shape(eqn.invars[0])) > 1 and name != "reduce_sum" and not name.startswith("reduce_")
-        )
+    if _is_fold(name):
+        return any(isinstance(side, int) and 1 < side < WIDE_SIDE for side in _shape(eqn.invars[0]))
     return False
+
+
+def _is_fold(name: str) -> bool:
+    return name.startswith(_FOLDS) and not name.startswith(("reduce_precision", "reduce_window"))
 
 
 def _has_long_sides(product: JaxprEqn) -> bool:
@@ -126,11 +125,11 @@ def starts_a_kernel(eqn: JaxprEqn) -> bool:
 
     An index that is rounded from a float has to be computed beside the fraction that goes with it.
     """
-    is_rounding = eqn.primitive.name == "convert_element_type" and is_inexact(eqn.invars[0].aval.dtype)
-    if is_rounding and eqn.outvars[0].aval.dtype.kind in "iu":
+    is_rounding = eqn.primitive.name == "convert_element_type" and is_inexact(aval_of(eqn.invars[0]).dtype)
+    if is_rounding and aval_of(eqn.outvars[0]).dtype.kind in "iu":
         return True
     name = eqn.primitive.name
-    return is_slow_in_xla(eqn) or name == "dot_general" or (name.startswith(_FOLDS) and name != "reduce_precision")
+    return is_slow_in_xla(eqn) or name == "dot_general" or _is_fold(name)
 
 
 def stored_by_xla(eqn: JaxprEqn) -> Sequence[Any]:
@@ -160,7 +159,7 @@ def cost_of_computing(eqn: JaxprEqn) -> float | None:
     """The cost of an equation in a second kernel. None for one that is never run twice."""
     name = eqn.primitive.name
     if name == "gather":
-        return _LOOKING_UP * eqn.outvars[0].aval.size
+        return _LOOKING_UP * aval_of(eqn.outvars[0]).size
     if name in (*MOVES, "iota", "pad", "rev", "copy", "pvary", "name", "stop_gradient"):
         return 0
     is_simple = support.is_elementwise(name) or name.startswith("reduce_") or name == "custom_jvp_call"
@@ -212,20 +211,12 @@ class Estimate:
         return self.saved + len(self.eqns) + math.log2(self.elements)
 
 
-class Rows(NamedTuple):
-    """A row program that has taken in some gathers and some itemwise operations."""
-
-    program: Program
-    lookups: int
-    operations: int
-
-
 class Rule:
     """The rule for one target. A named implementation fuses whatever it can."""
 
     def __init__(self, options: Options, environment: Environment) -> None:
         self._is_named = options.implementation is not None
-        self._is_reproducible = _is_reproducible(options)
+        self._is_reproducible = options.is_reproducible
         self._platform = environment.platform
 
     def has_enough(self, elements: int) -> bool:
@@ -276,9 +267,8 @@ class Rule:
             return "a kernel would save little memory traffic"
         return None
 
-    def why_not_rows(self, rows: Rows, is_ours: bool) -> str | None:
+    def why_not_rows(self, program: Program, is_ours: bool) -> str | None:
         """Why a scatter, or a gather with what follows it, is better left to XLA."""
-        program = rows.program
         output = program.outputs[0]
         scatters = bool(id_slots(output.dims))
         if self._is_named or (self._is_reproducible and scatters and output.depends_on_order):
@@ -305,7 +295,7 @@ def _wide_items(estimate: Estimate) -> int:
     for eqn in estimate.eqns:
         name = eqn.primitive.name
         if name == "gather" or name.startswith("scatter"):
-            slices = (eqn.outvars[0] if name == "gather" else eqn.invars[2]).aval
+            slices = aval_of(eqn.outvars[0] if name == "gather" else eqn.invars[2])
             indices = math.prod(_shape(eqn.invars[1])[:-1])
             if indices >= estimate.elements and slices.size >= _WIDE_ROW * indices:
                 items += slices.size
@@ -317,5 +307,8 @@ def _wide_items(estimate: Estimate) -> int:
 
 
 def _is_wide(aval: Any, estimate: Estimate) -> bool:
-    sides = [side for side in aval.shape if side > 1]
-    return len(sides) > 1 and sides[-1] >= WIDE_SIDE and sides[-1] != estimate.elements
+    """Whether an array has wide rows, or has many rows whose columns are the elements."""
+    *others, last = [side for side in aval.shape if side > 1]
+    if last == estimate.elements:
+        return bool(math.prod(others) > last)
+    return bool(others and last >= WIDE_SIDE)

@@ -22,6 +22,8 @@ _LOCAL_BYTES = 8 << 10
 # For a GPU each operation is traced as scalar JAX, so a body takes many times as long to compile as on a CPU.
 _GPU_OPERATIONS = 40_000
 KERNELS = {"cpu": "native", "cuda": "pallas"}
+EXPORTED = "an exported module must run without jaxscatter"
+PARTITIONED = "XLA can partition only its own operations over Auto mesh axes"
 
 
 class Choice(NamedTuple):
@@ -66,8 +68,7 @@ def implementation(program: Program, operands: Operands, environment: Environmen
 def why_no_kernel(program: Program, operands: Operands, environment: Environment) -> str | None:
     """Why a program that stands for some of JAX's own operations would only run as such operations again."""
     wanted = program.options.implementation or KERNELS.get(environment.platform, "xla")
-    is_reproducible = program.options.deterministic or program.options.order_independent
-    if program.row_axes is not None and is_reproducible:
+    if program.row_axes is not None and program.options.is_reproducible:
         return None
     if wanted == "xla" or program.obstacle:
         return None
@@ -99,9 +100,9 @@ def _obstacle(program: Program, wanted: str, environment: Environment) -> str | 
     if program.obstacle:
         return program.obstacle
     if environment.is_exported:
-        return "an exported module must run without jaxscatter"
+        return EXPORTED
     if environment.is_partitioned:
-        return "XLA can partition only its own operations over Auto mesh axes"
+        return PARTITIONED
     return card_obstacle(environment.cards) if wanted == "pallas" else None
 
 

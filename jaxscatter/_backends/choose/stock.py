@@ -54,7 +54,7 @@ def matrix_obstacle(shapes: Sequence[Sequence[int]], dtype: np.dtype, max_side: 
 
 def vmap_obstacle(options: Options) -> str | None:
     """Why a `vmap` is `jax.vmap`, whatever its function."""
-    if options.implementation == "xla" and not _is_reproducible(options):
+    if options.implementation == "xla" and not options.is_reproducible:
         return "it was asked for"
     if options.implementation is None and jax.config.jax_disable_jit:
         return "jit is disabled"
@@ -71,7 +71,7 @@ def leaves_to_vmap(program: Program) -> str | None:
     if reason := support.refusal(program.body):
         return reason
     # Only a program keeps the order of the sums in its derivatives. It may still run as XLA.
-    if _is_reproducible(program.options):
+    if program.options.is_reproducible:
         return None
     platform = jax.default_backend().replace("gpu", "cuda")
     if platform not in KERNELS:
@@ -86,7 +86,3 @@ def check_vmap_may_be_stock(name: str, options: Options, reason: str) -> None:
             f"{name}: implementation={options.implementation!r} cannot serve, because {reason}. Leave implementation "
             'as None, or pass "xla".'
         )
-
-
-def _is_reproducible(options: Options) -> bool:
-    return options.deterministic or options.order_independent
