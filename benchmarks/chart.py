@@ -7,34 +7,16 @@ from pathlib import Path
 import matplotlib.pyplot as plt
 
 DOCS = Path(__file__).parents[1] / "docs"
-SHOWN = [
-    "sum, width 64, unsorted",
-    "sum, width 64, sorted",
-    "sum, width 3, unsorted",
-    "sum, width 1, unsorted",
-    "bf16 sum, width 64",
-    "max, width 64",
-    "softmax, width 8, gradient",
-    "propagate, raw ids",
-    "propagate, gradient in x and the weights",
-    "mm 3×3",
-    "inv 3×3",
-    "svd 3×3",
-    "map: Neo-Hookean forces",
-    "map: Lennard-Jones forces",
-    "map: polar factor by Newton's iteration",
-    "jax-md: Stillinger-Weber forces, 4,096 atoms",
-    "MJX: step of 4,096 worlds, 10 links",
-]
+PREFIX = "fuse: "
 
 
 def read_speedups() -> dict[str, float]:
-    """The column "Stock JAX" of the rows that are shown."""
+    """The column "Stock JAX" of the whole programs."""
     speedups = {}
     for line in (DOCS / "performance.md").read_text().splitlines():
         name, *cells = line.strip("| ").split(" | ")
-        if name in SHOWN and cells[1].endswith("×"):
-            speedups[name] = float(cells[1].removesuffix("×"))
+        if name.startswith(PREFIX):
+            speedups[name.removeprefix(PREFIX)] = float(cells[1].removesuffix("×"))
     return speedups
 
 
@@ -44,10 +26,10 @@ def label(speedup: float) -> str:
 
 def main() -> None:
     speedups = read_speedups()
-    figure, axes = plt.subplots(figsize=(8, 4.6), layout="constrained")
-    bars = axes.barh(SHOWN, [speedups[name] - 1 for name in SHOWN], left=1, color="#2a6f97")
-    axes.bar_label(bars, [label(speedups[name]) for name in SHOWN], padding=3)
-    axes.set(xscale="log", xlim=(1, 2 * max(speedups.values())), xlabel="times faster than stock JAX, on two CPU cores")
+    figure, axes = plt.subplots(figsize=(9, 4.2), layout="constrained")
+    bars = axes.barh(list(speedups), [speedup - 1 for speedup in speedups.values()], left=1, color="#2a6f97")
+    axes.bar_label(bars, list(map(label, speedups.values())), padding=3)
+    axes.set(xscale="log", xlim=(0.9, 2 * max(speedups.values())), xlabel="times faster with js.fuse, on two CPU cores")
     axes.xaxis.set_major_formatter("{x:g}")
     axes.invert_yaxis()
     axes.spines[["top", "right"]].set_visible(False)
