@@ -105,6 +105,15 @@ def test_scatters_keep_their_mode(kernels, random, mode, op):
     check(update, *graph(random))
 
 
+def test_slices_are_read_in_place(native, random):
+    def in_parts(a):
+        return [jax.vmap(lambda m: jnp.tanh(m @ m.T) @ m)(part) for part in (a[3:35], a[:-1:2])]
+
+    a = values(random, (E, 4, 4))
+    check(in_parts, a, kernels=2)
+    assert "stablehlo.slice" not in jax.jit(js.fuse(in_parts)).lower(a).as_text()
+
+
 def test_axes_of_equal_size_are_not_confused(native, random):
     def pairs(x):
         offsets = x[:, None] - x[None, :] / 2

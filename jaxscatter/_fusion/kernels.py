@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -14,6 +15,7 @@ from jax.extend.core import JaxprEqn, Var
 from jaxscatter._backends.choose import fusion
 from jaxscatter._core import jaxprs, repeats
 from jaxscatter._core.jaxprs import aval_of
+from jaxscatter._core.keys import index_type
 from jaxscatter._core.program import Along, By, Dims, Ids, Input, Operands, Output, Program, Shape, grid_axes
 from jaxscatter._core.reductions import SUM
 from jaxscatter._frontend import bodies
@@ -23,6 +25,8 @@ from jaxscatter._fusion.context import Context, Replacement
 from jaxscatter._fusion.stages import Division, Stage
 
 Made = TypeVar("Made")
+# The ids of a program in the order of their slots, each under a key that tells the same ids again.
+_Slots = dict[Any, tuple[Ids, Array]]
 
 
 def fuse(context: Context) -> None:
@@ -64,7 +68,7 @@ def _worthy(context: Context, region: regions.Region, make: Callable[[Stage], Ma
 
 def _replacement(context: Context, stage: Stage) -> Replacement:
     kernel = _Kernel(context, stage)
-    operands = jaxprs.variables([*(var for var, _ in kernel.inputs), *stage.plain])
+    operands = jaxprs.variables([*(kernel.source(*placed) for placed in kernel.inputs), *stage.plain])
     results = [*(var for var, _ in stage.stored), *(eqn.outvars[0] for eqn in stage.ends)]
     return Replacement(
         operands=list(operands),
@@ -91,6 +95,35 @@ class _Kernel:
         elements = self._stage.elements
         return (*shape[:axis], elements, shape[axis] // elements, *shape[axis + 1 :])
 
+    def _slice(self, var: Var, axis: int | None) -> JaxprEqn | None:
+        """The equation that cuts an input from the rows of an argument, if the kernel reads those rows in place."""
+        eqn = self._context.graph.producer(var)
+        if eqn is None or eqn.primitive.name != "slice" or axis != 0 or aval_of(var).sharding.mesh.explicit_axes:
+            return None
+        (whole,) = eqn.invars
+        elements, *row = shape_of(var)
+        has_whole_rows = list(shape_of(whole)[1:]) == row and elements == self._stage.elements
+        is_given = self._context.graph.producer(whole) is None
+        return eqn if has_whole_rows and is_given and fusion.reads_slice_in_place(math.prod(row)) else None
+
+    def source(self, var: Var, axis: int | None) -> Any:
+        """The array that the kernel takes for an input."""
+        eqn = self._slice(var, axis)
+        return var if eqn is None else eqn.invars[0]
+
+    def _input(self, var: Var, axis: int | None, values: Mapping[Var, Array], ids: _Slots) -> tuple[Input, Array]:
+        """How an input is read. A slice is read by ids, so that all slices of one length share a kernel."""
+        shape = shape_of(var)
+        eqn = self._slice(var, axis)
+        if eqn is None:
+            return Input(_dims(len(shape), axis)), values[var].reshape(self._split(shape, axis))
+        whole = values[self.source(var, axis)]
+        strides = eqn.params["strides"] or (1,)
+        rows = range(eqn.params["start_indices"][0], eqn.params["limit_indices"][0], strides[0])
+        numbers = rows.start + rows.step * lax.iota(index_type(len(whole)), len(rows))
+        ids.setdefault((rows, len(whole)), (Ids(dims=(Along(0), None), bound=len(whole)), numbers[:, None]))
+        return Input((By(list(ids).index((rows, len(whole)))), *[None] * (len(shape) - 1))), whole
+
     def _draft(self, eqn: JaxprEqn) -> drafts.Draft:
         draft = self._context.draft(eqn)
         assert draft is not None
@@ -98,7 +131,10 @@ class _Kernel:
 
     def run(self, values: Mapping[Var, Array]) -> list[Array]:
         stage = self._stage
-        ids: dict[Any, tuple[Ids, Array]] = {}
+        ids: _Slots = {}
+        inputs = [self._input(var, axis, values, ids) for var, axis in self.inputs]
+        # The ids of slices are all good. As guards they spare each read the test.
+        guards = tuple((slot,) for slot in range(len(ids)))
         outputs = [self._stored(var, axis) for var, axis in stage.stored]
         outputs += [self._end(eqn, values, ids) for eqn in stage.ends]
         starts = [None] * len(stage.stored) + [self._initial(eqn) for eqn in stage.ends]
@@ -113,16 +149,16 @@ class _Kernel:
             grid=(stage.elements,),
             row_axes=None,
             ids=tuple(spec for spec, _ in ids.values()),
-            inputs=tuple(Input(_dims(len(shape_of(var)), axis)) for var, axis in self.inputs),
+            inputs=tuple(spec for spec, _ in inputs),
             outputs=tuple(x.replace(initial=flag) for x, flag in zip(outputs, are_given, strict=True)),
-            guards=(),
+            guards=guards,
             body=jaxprs.trace(self._work, blocks),
             options=self._context.request.options,
         )
         operands = Operands(
             ids=tuple(x for _, x in ids.values()),
             groupings=(None,) * len(ids),
-            inputs=tuple(values[var].reshape(self._split(shape_of(var), axis)) for var, axis in self.inputs),
+            inputs=tuple(x for _, x in inputs),
             initials=tuple(
                 control.read(values, x) if flag else None for x, flag in zip(starts, are_given, strict=True)
             ),
@@ -148,7 +184,7 @@ class _Kernel:
             return self._draft(eqn).initials[0]
         return drafts.initial_of(eqn, SUM, self._context.graph) if eqn.primitive.name in axes.SCATTERS else None
 
-    def _end(self, eqn: JaxprEqn, values: Mapping[Var, Array], ids: dict[Any, tuple[Ids, Array]]) -> Output:
+    def _end(self, eqn: JaxprEqn, values: Mapping[Var, Array], ids: _Slots) -> Output:
         """The output in which the elements meet. The ids that it needs are added to the program's."""
         shape = shape_of(eqn.outvars[0])
         if eqn not in self._stage.by_ids:

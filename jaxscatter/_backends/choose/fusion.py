@@ -147,6 +147,11 @@ def reads_from_memory(eqn: JaxprEqn) -> bool:
     return not fuses and name != "jaxscatter"
 
 
+def reads_slice_in_place(row: int) -> bool:
+    """Whether a kernel reads rows of this many items from where a slice lies. Short ones load faster from a copy."""
+    return row >= _WIDE_ROW
+
+
 def cost_of_reading(nbytes: int) -> float:
     return _READING * nbytes
 

@@ -38,7 +38,14 @@ def cbrt(x: Array) -> Array:
 
 
 def rem(x: Array, y: Array) -> Array:
-    """C's `fmod`, exactly: long division of the mantissas, which keeps every intermediate normal."""
+    """C's `fmod`, exactly. A periodic box mostly has a quotient of 0 or 1, for which one subtraction is exact."""
+    a = abs(x)
+    b = abs(y)
+    return lax.cond(a - b < b, lambda: select(a < b, x, times_sign(a - b, x)), lambda: _long_remainder(x, y))
+
+
+def _long_remainder(x: Array, y: Array) -> Array:
+    """Divides the mantissas a few bits at a time, which keeps every intermediate normal."""
     a, b = abs(x), abs(y)
     defined = (a < math.inf) & (b > 0)
     divides = defined & (a >= b)
