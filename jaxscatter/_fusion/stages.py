@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -163,6 +164,8 @@ class Division:
         if not regions.can_total(self._context, eqn):
             return True
         indices = eqn.invars[1]
+        if self._context.rule.adds_many_in_the_body(math.prod(axes.shape_of(indices)[:-1]) // self._elements):
+            return False
         return not self._is_passed(indices, thread.operands[1]) or self._level_of(indices) == _PRELUDE
 
     def _postpone(self) -> None:

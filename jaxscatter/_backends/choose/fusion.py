@@ -23,7 +23,7 @@ from jaxscatter._core.dtypes import HALVES, is_inexact
 from jaxscatter._core.jaxprs import aval_of
 from jaxscatter._core.program import Options, Program, Shape, id_slots
 from jaxscatter._scalarize import support
-from jaxscatter._scalarize.arrays import SMALL
+from jaxscatter._scalarize.arrays import SHORT_AXIS, SMALL
 from jaxscatter._scalarize.unrolling import MOVES
 
 # To read a byte from memory; to write one to fresh memory and read it back; and to read an item at an index.
@@ -227,6 +227,10 @@ class Rule:
     def has_enough(self, elements: int) -> bool:
         """Whether an axis has enough elements to keep the lanes or the multiprocessors busy."""
         return elements >= (FEWEST_ELEMENTS["cpu"] if self._is_named else FEWEST_ELEMENTS.get(self._platform, math.inf))
+
+    def adds_many_in_the_body(self, indices: int) -> bool:
+        """Whether an element with this many indices adds at them itself. It would loop over stored ones anyway."""
+        return self._platform == "cpu" and indices > SHORT_AXIS
 
     def suits_a_body(self, part: Part, elements: int) -> bool:
         """Whether an equation may join a region. Large dense products stay XLA's, and tuned programs ours."""
