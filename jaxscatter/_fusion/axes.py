@@ -35,7 +35,7 @@ class Thread(NamedTuple):
     @property
     def ends(self) -> bool:
         """Whether the elements meet here, in a result that lacks the axis."""
-        return all(axis is None for axis in self.results)
+        return self.results.count(None) == len(self.results)
 
 
 _Way = tuple[Axes, Axes]

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import functools
 import math
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -33,11 +33,14 @@ def fuse(context: Context) -> None:
     """Starts from each equation that XLA is slow at, the largest first, and replaces the best region through it."""
     graph = context.graph
     finder = regions.Finder(context)
-    seeds = [eqn for eqn in graph.eqns if fusion.is_slow_in_xla(eqn)]
+    seeds = [eqn for eqn in graph.eqns if context.rule.is_seed(eqn)]
     for seed in sorted(seeds, key=fusion.size_of, reverse=True):
         if seed not in graph.position:
             continue
-        for region in sorted(finder.through(seed), key=functools.partial(_gain, context), reverse=True):
+        ranked = [(_gain(context, region), region) for region in finder.through(seed)]
+        for gain, region in sorted(ranked, key=operator.itemgetter(0), reverse=True):
+            if not gain:
+                break
             built = _worthy(context, region, lambda stage: context.build(_replacement(context, stage)))
             if built:
                 graph.substitute(built)

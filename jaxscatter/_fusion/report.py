@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 from jax.extend.core import JaxprEqn
 
+from jaxscatter._backends.choose.fusion import TOO_LITTLE
 from jaxscatter._core import compat
 from jaxscatter._fusion.call import Request
 from jaxscatter._fusion.context import Context, Replacement
@@ -28,6 +29,8 @@ def of_left(context: Context, eqn: JaxprEqn) -> str:
     reason = context.reasons.get(eqn)
     if reason is None and context.draft(eqn) is None:
         reason = "its indices do not pick whole rows of numbers"
+    elif reason is None and context.rule.is_too_small_for_rows(eqn):
+        reason = TOO_LITTLE
     elif reason is None:
         reason = "XLA fuses it into what follows"
     return f"{context.request.name}: leaves the {eqn.primitive.name} at {_lines([eqn])} to XLA ({reason})"

@@ -23,6 +23,7 @@ from jaxscatter._fusion.axes import shape_of
 from jaxscatter._fusion.context import Context, Replacement
 from jaxscatter._fusion.control import read
 from jaxscatter._fusion.drafts import Column, Draft
+from jaxscatter._fusion.graph import Graph
 from jaxscatter._fusion.storage import nbytes
 from jaxscatter._primitives import bind
 from jaxscatter._primitives.primitive import program_p
@@ -37,8 +38,10 @@ _REARRANGES = ("broadcast_in_dim", "reshape", "squeeze", "transpose")
 def fuse(context: Context) -> None:
     """Replaces what row programs do better, from the results backwards."""
     graph = context.graph
-    for eqn in reversed(graph.eqns):
-        draft = _root(context, eqn) if eqn in graph.position else None
+    for eqn in sorted(_candidates(graph), key=graph.position.__getitem__, reverse=True):
+        if eqn not in graph.position or context.rule.is_too_small_for_rows(eqn):
+            continue
+        draft = _root(context, eqn)
         if draft is None:
             continue
         is_ours = eqn.primitive is program_p
@@ -52,6 +55,20 @@ def fuse(context: Context) -> None:
             context.reasons |= dict.fromkeys([eqn, *cone.eqns], built)
         else:
             graph.substitute([built])
+
+
+def _candidates(graph: Graph) -> set[JaxprEqn]:
+    """The scatters, the gathers, and what follows from a gather item by item."""
+    pending = [eqn for eqn in graph.eqns if eqn.primitive is program_p or eqn.primitive.name == "gather"]
+    found = {*pending, *(eqn for eqn in graph.eqns if eqn.primitive.name in axes.SCATTERS)}
+    for eqn in pending:
+        for user in graph.users(eqn.outvars[0]):
+            if user not in found and (axes.is_itemwise(user) or user.primitive.name in _REARRANGES):
+                pending.append(user)
+                found.add(user)
+            elif user.primitive.name in axes.REDUCES:
+                found.add(user)
+    return found
 
 
 def _root(context: Context, eqn: JaxprEqn) -> Draft | None:

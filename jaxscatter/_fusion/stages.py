@@ -5,6 +5,7 @@ A stage ends where the elements must meet before the work goes on, as at a sum t
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import functools
 import math
@@ -83,6 +84,7 @@ class Division:
             for var, axis in zip(eqn.outvars, thread.results, strict=True)
         }
         self._by_ids: set[JaxprEqn] = set()
+        self._in_body: dict[JaxprEqn, list[Placed]] = {}
         self._levels: dict[JaxprEqn, int] = {}
         self._assign_levels()
         # The results of members that must be in memory. Each stage that is planned adds what it reads.
@@ -90,8 +92,11 @@ class Division:
         for eqn in {user: None for var in self._axes for user in self._graph.users(var)}:
             self._needed.update(self._read_from_memory(eqn))
         self._postpone()
+        self._at: dict[int, list[JaxprEqn]] = collections.defaultdict(list)
+        for eqn, level in self._levels.items():
+            self._at[level].append(eqn)
 
-    def _in_body(self, eqn: JaxprEqn) -> list[Placed]:
+    def _used_by_body(self, eqn: JaxprEqn) -> list[Placed]:
         """The operands of a member that an element's work uses."""
         pairs = list(zip(eqn.invars, self._members[eqn].operands, strict=True))
         if eqn in self._by_ids:
@@ -119,7 +124,7 @@ class Division:
             return variables(eqn.invars)
         ids, initials = self._plain(eqn)
         return [
-            *variables(atom for atom, axis in self._in_body(eqn) if not self._is_passed(atom, axis)),
+            *variables(atom for atom, axis in self._in_body[eqn] if not self._is_passed(atom, axis)),
             *ids,
             *initials,
         ]
@@ -141,12 +146,13 @@ class Division:
                 continue
             if self._writes_by_ids(eqn):
                 self._by_ids.add(eqn)
+            self._in_body[eqn] = self._used_by_body(eqn)
             ids, initials = self._plain(eqn)
             bounds = [0 if self._members[eqn].ends or fusion.starts_a_kernel(eqn) else _PRELUDE]
             bounds += [ready.get(var, _PRELUDE) for var in ids]
             # A scatter into the result of another can share its kernel, and be combined with it afterwards.
             bounds += [self._level_of(x) if self._is_end(x) else ready.get(x, _PRELUDE) for x in initials]
-            for atom, axis in self._in_body(eqn):
+            for atom, axis in self._in_body[eqn]:
                 if isinstance(atom, Var):
                     bounds.append(self._level_of(atom) if self._is_passed(atom, axis) else ready.get(atom, _PRELUDE))
             level = max(bounds)
@@ -184,17 +190,17 @@ class Division:
 
     def _feeders(self, eqn: JaxprEqn) -> list[Any]:
         """The members of the same level that hand their results to one."""
-        producers = [self._graph.producer(atom) for atom, axis in self._in_body(eqn) if self._is_passed(atom, axis)]
+        producers = [self._graph.producer(atom) for atom, axis in self._in_body[eqn] if self._is_passed(atom, axis)]
         return [other for other in producers if other is not None and self._levels[other] == self._levels[eqn]]
 
     def levels(self) -> list[int]:
         """The levels that may be kernels. They must be planned in this order, the last first."""
-        return sorted(set(self._levels.values()) - {_PRELUDE}, reverse=True)
+        return sorted(self._at.keys() - {_PRELUDE}, reverse=True)
 
     def stage(self, level: int) -> Stage | None:
         """Plans the kernel of a level, if it has anything to give. `settle` must follow."""
         roots = []
-        for eqn in reversed(self._at(level)):
+        for eqn in reversed(self._at[level]):
             wanted = [var for var in eqn.outvars if var in self._needed]
             if wanted and eqn.primitive.name in axes.VIEWS:
                 self._needed.update(variables(eqn.invars))
@@ -219,28 +225,26 @@ class Division:
     def settle(self, level: int, stage: Stage | None) -> None:
         """Notes what a level reads from memory: as the kernel of a stage, or with None as XLA's operations."""
         if stage is None:
-            self._needed.update(var for eqn in self._at(level) for var in variables(eqn.invars))
+            self._needed.update(var for eqn in self._at[level] for var in variables(eqn.invars))
         else:
             self._needed.update(var for var, _ in stage.inputs)
 
-    def _at(self, level: int) -> list[JaxprEqn]:
-        return [eqn for eqn in self._members if self._levels[eqn] == level]
-
     def _cone(self, roots: Sequence[Var], level: int) -> tuple[dict[JaxprEqn, Thread], list[Placed]]:
         """The members that a kernel runs for some results, and what it reads."""
-        wanted = set(roots)
-        members = {}
+        wanted = list(roots)
+        found: set[JaxprEqn] = set()
         inputs: dict[Placed, None] = {}
-        for eqn in reversed(self._members):
-            if wanted.isdisjoint(eqn.outvars):
+        for var in wanted:
+            eqn = self._graph.producer(var)
+            if eqn is None or eqn in found:
                 continue
-            members[eqn] = self._members[eqn]
-            for atom, axis in self._in_body(eqn):
+            found.add(eqn)
+            for atom, axis in self._in_body[eqn]:
                 if self._is_passed(atom, axis) and self._is_computed_at(atom, level):
-                    wanted.add(atom)
+                    wanted.append(atom)
                 elif isinstance(atom, Var):
                     inputs[atom, axis] = None
-        return dict(reversed(members.items())), list(inputs)
+        return {eqn: self._members[eqn] for eqn in sorted(found, key=self._graph.position.__getitem__)}, list(inputs)
 
     def _is_computed_at(self, var: Var, level: int) -> bool:
         producer = self._graph.producer(var)

@@ -35,6 +35,10 @@ _TRANSPOSING = 8
 # Less work than this takes XLA about as long as it takes to start a kernel.
 _LEAST_WORK = 1 << 17
 _LEAST_ITEMS = 1 << 14
+# A region needs one operation on this many items that XLA is slow at. One that it runs serially may be smaller.
+_LEAST_SEED_ITEMS = 1 << 11
+_LEAST_SERIAL_ITEMS = 1 << 8
+TOO_LITTLE = "it is too little work for a kernel"
 # An element with a larger array than this does not stay in the cache, so it would save no traffic.
 _LARGEST_BLOCK = 1 << 16
 # From this side a product with shared weights is faster as one matrix product for all elements.
@@ -79,7 +83,7 @@ def _shape(atom: Any) -> Shape:
 def size_of(eqn: JaxprEqn) -> int:
     """The items of the largest array that an equation goes through."""
     atoms = eqn.invars[1:] if eqn.primitive.name == "gather" else eqn.invars
-    return max(math.prod(_shape(atom)) for atom in (*atoms, *eqn.outvars))
+    return max((math.prod(_shape(atom)) for atom in (*atoms, *eqn.outvars)), default=0)
 
 
 def may_gain(eqn: JaxprEqn) -> bool:
@@ -224,6 +228,15 @@ class Rule:
         self._is_reproducible = options.is_reproducible
         self._platform = environment.platform
 
+    def is_seed(self, eqn: JaxprEqn) -> bool:
+        """Whether to look for a region through an equation. A program of only small arrays is not searched."""
+        least = _LEAST_SERIAL_ITEMS if eqn.primitive.name in _SERIAL else _LEAST_SEED_ITEMS
+        return is_slow_in_xla(eqn) and (self._is_named or size_of(eqn) >= least)
+
+    def is_too_small_for_rows(self, eqn: JaxprEqn) -> bool:
+        is_forced = self._is_named or self._is_reproducible
+        return not is_forced and eqn.primitive.name != "jaxscatter" and size_of(eqn) < _LEAST_ITEMS
+
     def has_enough(self, elements: int) -> bool:
         """Whether an axis has enough elements to keep the lanes or the multiprocessors busy."""
         return elements >= (FEWEST_ELEMENTS["cpu"] if self._is_named else FEWEST_ELEMENTS.get(self._platform, math.inf))
@@ -270,8 +283,8 @@ class Rule:
         is_serial = any(name in _SERIAL for name in names)
         if self._is_named:
             return None if estimate.saved or is_serial else "a kernel would save no memory traffic"
-        if operations < _LEAST_WORK and not (is_serial and estimate.elements * estimate.largest >= _LEAST_ITEMS // 16):
-            return "it is too little work for a kernel"
+        if operations < _LEAST_WORK and not is_serial:
+            return TOO_LITTLE
         if not is_serial and 2 * estimate.saved < estimate.moved_bytes:
             return "a kernel would save little memory traffic"
         return None
@@ -285,7 +298,7 @@ class Rule:
         items = math.prod(program.grid)
         width = math.prod(program.grid[len(program.element_axes()) :])
         if items < _LEAST_ITEMS:
-            return "it is too little work for a kernel"
+            return TOO_LITTLE
         if is_ours:
             return None
         if output.initial and math.prod(output.shape) > 4 * items:
