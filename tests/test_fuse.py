@@ -200,6 +200,39 @@ def test_the_gradient_of_a_maximum_finds_it_again(native, random, width, dtype):
         assert (np.add.reduceat(gradient[np.argsort(ids[1])], np.searchsorted(np.sort(ids[1]), range(N))) > 0.9).all()
 
 
+@on_one_kernel_back_end
+@pytest.mark.parametrize(("dtype", "width"), [("bfloat16", 3), ("float16", 16)])
+def test_decisions_on_half_precision_agree_with_the_stored_array(kernels, random, dtype, width):
+    def counts(x, stored, senders, receivers):
+        scaled = x[senders] * 37.3
+        decided = (scaled == stored) + scaled.astype(np.int32) + jnp.floor(scaled).astype(np.int32)
+        return jax.ops.segment_sum(decided if width == 16 else decided.sum(-1), receivers, N)
+
+    x = jnp.asarray(values(random, (N, width), dtype)) * 8
+    _, senders, receivers = graph(random)
+    args = (x, x[senders] * 37.3, senders, receivers)
+    np.testing.assert_array_equal(jit_once(js.fuse(counts))(*args), counts(*args))
+    assert regions(js.fuse(counts), *args)
+
+
+def test_keys_that_are_closed_over(native, random):
+    keys = jax.random.split(jax.random.key(0), E)
+    check(lambda x: (jax.vmap(jax.random.uniform)(keys)[:, None] * x).sum(-1), values(random, (E, 3)))
+
+
+def test_a_linear_solve_whose_operator_takes_a_gradient(native, random):
+    """JAX leaves high-level primitives in the jaxprs of the solve."""
+    x, *ids = graph(random)
+
+    def stiffness(u):
+        return 20 * u + jax.grad(lambda u: ((u[ids[0] % N] - u[ids[1] % N]) ** 2).sum())(u)
+
+    def solve(b):
+        return jax.scipy.sparse.linalg.cg(stiffness, b, maxiter=3)[0]
+
+    assert_close(jit_once(js.fuse(solve))(x), jit_once(solve)(x), scale=largest)
+
+
 @pytest.mark.compat
 def test_effects_keep_their_order(native, random):
     seen = []
@@ -389,6 +422,31 @@ def test_dense_layers_stay_with_xla(width):
     w = jax.ShapeDtypeStruct((width, width), np.float32)
     fused = jax.jit(js.fuse(jax.grad(network, 1))).lower(x, w).as_text()
     assert fused.count("dot_general") == jax.jit(jax.grad(network, 1)).lower(x, w).as_text().count("dot_general")
+
+
+def _laplacian(u):
+    return sum(jnp.roll(u, shift, axis) for shift in (1, -1) for axis in (0, 1)) - 4 * u
+
+
+def _blur(images):
+    padded = jnp.pad(images, ((0, 0), (1, 1), (1, 1), (0, 0)))
+    return padded[:, 2:, 1:-1] + padded[:, :-2, 1:-1] + padded[:, 1:-1, 2:] + padded[:, 1:-1, :-2]
+
+
+ALONG_ROWS = {
+    "layer norm": (lambda x: jax.nn.gelu(jax.nn.standardize(x)), (8, 256, 512)),
+    "softmax": (jax.grad(lambda x: (jax.nn.softmax(x) ** 2).sum()), (8, 8, 128, 128)),
+    "square grid": (_laplacian, (512, 512)),
+    "flat grid": (_laplacian, (400, 512)),
+    "padded images": (_blur, (16, 128, 128, 3)),
+}
+
+
+@on_the_cpu
+@pytest.mark.parametrize("name", ALONG_ROWS)
+def test_what_xla_vectorises_well_stays_with_it(name):
+    function, shape = ALONG_ROWS[name]
+    assert not regions(js.fuse(function), jax.ShapeDtypeStruct(shape, np.float32))
 
 
 def test_a_region_that_cannot_be_a_kernel_is_left(native, random):

@@ -10,9 +10,12 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+import jax
+from jax import lax
 from jax.extend.core import JaxprEqn
 
 from jaxscatter._core import jaxprs
+from jaxscatter._core.dtypes import FLOAT32, HALVES, is_inexact
 from jaxscatter._core.program import Along, Program, Shape
 from jaxscatter._scalarize import support
 
@@ -51,6 +54,8 @@ IDENTITIES = ("pvary", "name", "copy", "stop_gradient")
 _PLACEMENTS = ("reshard", "sharding_constraint", "layout_constraint", "device_put")
 # XLA copies nothing for these, or fuses them into whatever follows.
 VIEWS = ("broadcast_in_dim", "reshape", "squeeze", *IDENTITIES)
+# Their results jump where an operand changes by one rounding.
+_DECISIONS = ("eq", "ne", "lt", "le", "gt", "ge", "floor", "ceil", "round", "argmax", "argmin", "sort", "top_k")
 
 
 def shape_of(atom: Any) -> Shape:
@@ -90,6 +95,8 @@ def apply_cut(eqn: JaxprEqn, thread: Thread | None, elements: int, args: Sequenc
     name = eqn.primitive.name
     if name in IDENTITIES or name in _PLACEMENTS:
         return args
+    if name in _DECISIONS or (name == "convert_element_type" and not is_inexact(eqn.params["new_dtype"])):
+        args = list(map(_as_stored, args))
     params: dict[str, Any] = eqn.params | dict.fromkeys(eqn.params.keys() & {"sharding", "out_sharding"})
     if thread is None:
         return jaxprs.rebind(eqn.replace(params=params), args)
@@ -104,6 +111,14 @@ def apply_cut(eqn: JaxprEqn, thread: Thread | None, elements: int, args: Sequenc
     elif name == "jaxscatter":
         params["program"] = _cut_program(params["program"], thread, elements)
     return jaxprs.rebind(eqn.replace(params=params), args)
+
+
+def _as_stored(x: Any) -> Any:
+    """Rounds half precision, which a kernel carries in f32, so that a decision agrees with the array in memory."""
+    dtype = jax.typeof(x).dtype
+    if dtype not in HALVES:
+        return x
+    return lax.convert_element_type(lax.convert_element_type(x, FLOAT32), dtype)
 
 
 def _is_in_slices(params: dict[str, Any], thread: Thread) -> bool:

@@ -49,7 +49,7 @@ def _open_for_lowering(eqn: JaxprEqn, platform: str, is_in_loop: bool) -> _Opene
     if platform == "cpu" and (definition := compat.sparse_definition(eqn)):
         with eqn.ctx.manager:
             jaxpr = jax.make_jaxpr(functools.partial(definition, **eqn.params))(*(atom.aval for atom in eqn.invars))
-        return compat.without_high_level(jaxpr), eqn.invars
+        return jaxpr, eqn.invars
     return _open_plain(eqn)
 
 
@@ -82,6 +82,9 @@ class Graph:
 
     def _add(self, jaxpr: Any, args: Sequence[Any], caller: JaxprEqn | None) -> list[Any]:
         closed = compat.closed(jaxpr)
+        if self._platform:
+            # JAX leaves them in some jaxprs, such as a linear solve's, until it lowers the equation that has those.
+            closed = compat.without_high_level(closed)
         atoms = dict(zip(closed.jaxpr.invars, args, strict=True))
         for var, value in zip(closed.jaxpr.constvars, closed.consts, strict=True):
             atoms[var] = Var(var.aval)
@@ -136,7 +139,9 @@ class Graph:
         return var in self._returned
 
     def known(self, atom: Any) -> Any:
-        """The value of a literal or of a constant. None for any other."""
+        """The numbers in a literal or in a constant. None for any other array, and for random keys."""
+        if jax.dtypes.issubdtype(atom.aval.dtype, jax.dtypes.extended):
+            return None
         return atom.val if isinstance(atom, Literal) else self.constants.get(atom)
 
     def filling(self, atom: Any) -> Any:

@@ -31,7 +31,7 @@ _READING = 3
 _STORING = 12
 _LOOKING_UP = 12
 # To bring an item of a wide row into its lane takes as long as XLA needs to store this many bytes.
-_TRANSPOSING = 8
+_TRANSPOSING = 10
 # Less work than this takes XLA about as long as it takes to start a kernel.
 _LEAST_WORK = 1 << 17
 _LEAST_ITEMS = 1 << 14
@@ -139,7 +139,7 @@ def starts_a_kernel(eqn: JaxprEqn) -> bool:
 def stored_by_xla(eqn: JaxprEqn) -> Sequence[Any]:
     """The operands and results of an equation that XLA would have in memory."""
     name = eqn.primitive.name
-    if name in ("convert_element_type", "gather") or not starts_a_kernel(eqn):
+    if name in ("convert_element_type", "gather", "pad") or not starts_a_kernel(eqn):
         return ()
     return eqn.outvars if name in _JOINS else [*eqn.invars, *eqn.outvars]
 
@@ -276,14 +276,12 @@ class Rule:
         names = [eqn.primitive.name for eqn in estimate.eqns]
         if "jaxscatter" in names and not estimate.saved:
             return "it is one of our kernels already"
-        operations = work.of_equations(estimate.eqns).operations
-        wide_items = _wide_items(estimate)
-        if operations <= LIGHT_WORK * wide_items and estimate.saved <= _TRANSPOSING * wide_items:
+        if _is_better_along_rows(estimate):
             return "it does little to each item of wide rows"
         is_serial = any(name in _SERIAL for name in names)
         if self._is_named:
             return None if estimate.saved or is_serial else "a kernel would save no memory traffic"
-        if operations < _LEAST_WORK and not is_serial:
+        if work.of_equations(estimate.eqns).operations < _LEAST_WORK and not is_serial:
             return TOO_LITTLE
         if not is_serial and 2 * estimate.saved < estimate.moved_bytes:
             return "a kernel would save little memory traffic"
@@ -311,6 +309,13 @@ class Rule:
         return None
 
 
+def _is_better_along_rows(estimate: Estimate) -> bool:
+    """Whether transposing wide rows would cost more than a kernel gains. Along them, XLA does itemwise work as fast."""
+    items = _wide_items(estimate)
+    others = [eqn for eqn in estimate.eqns if not support.is_elementwise(eqn.primitive.name)]
+    return work.of_equations(others).operations <= LIGHT_WORK * items and estimate.saved <= _TRANSPOSING * items
+
+
 def _wide_items(estimate: Estimate) -> int:
     """The items that a kernel moves in rows which would fill XLA's vectors, and which it has to transpose."""
     items = sum(aval.size for aval in estimate.moved if is_inexact(aval.dtype) and _is_wide(aval, estimate))
@@ -332,5 +337,5 @@ def _is_wide(aval: Any, estimate: Estimate) -> bool:
     """Whether an array has wide rows, or has many rows whose columns are the elements."""
     *others, last = [side for side in aval.shape if side > 1]
     if last == estimate.elements:
-        return bool(math.prod(others) > last)
+        return bool(math.prod(others) >= min(last, WIDE_SIDE))
     return bool(others and last >= WIDE_SIDE)
