@@ -436,6 +436,7 @@ def _blur(images):
 ALONG_ROWS = {
     "layer norm": (lambda x: jax.nn.gelu(jax.nn.standardize(x)), (8, 256, 512)),
     "softmax": (jax.grad(lambda x: (jax.nn.softmax(x) ** 2).sum()), (8, 8, 128, 128)),
+    "running sum of rows": (lambda x: jnp.cumsum(x, 0), (4, 100_000)),
     "square grid": (_laplacian, (512, 512)),
     "flat grid": (_laplacian, (400, 512)),
     "padded images": (_blur, (16, 128, 128, 3)),
@@ -447,6 +448,13 @@ ALONG_ROWS = {
 def test_what_xla_vectorises_well_stays_with_it(name):
     function, shape = ALONG_ROWS[name]
     assert not regions(js.fuse(function), jax.ShapeDtypeStruct(shape, np.float32))
+
+
+@on_the_cpu
+@pytest.mark.parametrize("function", [jnp.sort, jnp.cumsum, lambda row: lax.top_k(row, 2)])
+def test_short_rows_are_ordered_in_a_kernel(random, function):
+    check(jax.vmap(function), values(random, (50_000, 4)))
+    assert not regions(js.fuse(jax.vmap(function)), jax.ShapeDtypeStruct((50_000, 28), np.float32))
 
 
 def test_a_region_that_cannot_be_a_kernel_is_left(native, random):

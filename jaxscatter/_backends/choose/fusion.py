@@ -45,6 +45,8 @@ _LARGEST_BLOCK = 1 << 16
 _LAYER_SIDE = 16
 # A gathered or scattered row of this many items is better vectorised along the row.
 _WIDE_ROW = 16
+# Up to this length a row is sorted or accumulated in registers. The code for a longer one takes seconds to compile.
+_SHORT_ROW = 16
 # A row program is meant to be short. What lies beyond this many operations is stored.
 LONGEST_ROW_BODY = 64
 
@@ -114,6 +116,18 @@ def is_slow_in_xla(eqn: JaxprEqn) -> bool:
 
 def _is_fold(name: str) -> bool:
     return name.startswith(_FOLDS) and not name.startswith(("reduce_precision", "reduce_window"))
+
+
+def _orders_short_rows(eqn: JaxprEqn) -> bool:
+    """Whether an equation sorts or accumulates short rows. XLA does so one row at a time, with no vector code."""
+    name = eqn.primitive.name
+    if not name.startswith(("sort", "top_k", "cum")):
+        return False
+    shape = _shape(eqn.invars[0])
+    axis = eqn.params["dimension" if name == "sort" else "axis"]
+    if name.startswith("cum") and axis != len(shape) - 1:
+        return False  # XLA has vector code along the later axes.
+    return bool(shape[axis] <= _SHORT_ROW)
 
 
 def _has_long_sides(product: JaxprEqn) -> bool:
@@ -278,12 +292,15 @@ class Rule:
             return "it is one of our kernels already"
         if _is_better_along_rows(estimate):
             return "it does little to each item of wide rows"
-        is_serial = any(name in _SERIAL for name in names)
-        if self._is_named:
-            return None if estimate.saved or is_serial else "a kernel would save no memory traffic"
-        if work.of_equations(estimate.eqns).operations < _LEAST_WORK and not is_serial:
+        if any(name in _SERIAL for name in names):
+            return None
+        if not self._is_named and work.of_equations(estimate.eqns).operations < _LEAST_WORK:
             return TOO_LITTLE
-        if not is_serial and 2 * estimate.saved < estimate.moved_bytes:
+        if any(map(_orders_short_rows, estimate.eqns)):
+            return None
+        if self._is_named:
+            return None if estimate.saved else "a kernel would save no memory traffic"
+        if 2 * estimate.saved < estimate.moved_bytes:
             return "a kernel would save little memory traffic"
         return None
 
