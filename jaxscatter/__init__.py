@@ -14,7 +14,17 @@ from jaxscatter._ops.indexing import gather, gather_along_axis, scatter, scatter
 from jaxscatter._ops.loops import while_loop
 from jaxscatter._ops.map import map
 from jaxscatter._ops.normalizations import segment_log_softmax, segment_logsumexp, segment_normalize, segment_softmax
+from jaxscatter._ops.orders import segment_median, segment_quantile, segment_rank, segment_top_k
+from jaxscatter._ops.packing import compact, from_dense, to_dense, unique
 from jaxscatter._ops.reductions import segment_max, segment_min, segment_prod, segment_sum
+from jaxscatter._ops.scans import (
+    segment_cummax,
+    segment_cummin,
+    segment_cumprod,
+    segment_cumsum,
+    segment_reduce,
+    segment_scan,
+)
 from jaxscatter._ops.statistics import segment_argmax, segment_argmin, segment_mean, segment_std, segment_variance
 from jaxscatter._ops.vmap import vmap
 from jaxscatter._transforms.explain import explain
@@ -25,9 +35,11 @@ __version__ = "0.1.0"
 
 __all__ = [
     "Segments",
+    "compact",
     "each",
     "edge_dot",
     "explain",
+    "from_dense",
     "fuse",
     "gather",
     "gather_along_axis",
@@ -44,18 +56,30 @@ __all__ = [
     "scatter_along_axis",
     "segment_argmax",
     "segment_argmin",
+    "segment_cummax",
+    "segment_cummin",
+    "segment_cumprod",
+    "segment_cumsum",
     "segment_log_softmax",
     "segment_logsumexp",
     "segment_max",
     "segment_mean",
+    "segment_median",
     "segment_min",
     "segment_normalize",
     "segment_prod",
+    "segment_quantile",
+    "segment_rank",
+    "segment_reduce",
+    "segment_scan",
     "segment_softmax",
     "segment_std",
     "segment_sum",
+    "segment_top_k",
     "segment_variance",
+    "to_dense",
     "total",
+    "unique",
     "view",
     "vmap",
     "while_loop",

@@ -37,6 +37,12 @@ def index_type(count: int) -> np.dtype:
     return INT64 if isinstance(count, int) and count >= np.iinfo(INT32).max else INT32
 
 
+def narrowed(ids: Array, bound: int) -> Array:
+    """Ids in the narrowest type that numbers their segments. A bad one stays bad."""
+    dtype = index_type(bound)
+    return ids if ids.dtype == dtype else jnp.where(in_range(ids, bound), ids.astype(dtype), dtype.type(-1))
+
+
 @dataclasses.dataclass(frozen=True)
 class Keys:
     """How the elements of a row program are numbered for sorting.

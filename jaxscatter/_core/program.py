@@ -73,13 +73,13 @@ class Window:
     strides: Shape
 
 
-class _Record:
+class Record:
     def replace(self, **changes: Any) -> Self:
         return dataclasses.replace(self, **changes)  # type: ignore[type-var]
 
 
 @dataclasses.dataclass(frozen=True)
-class Ids(_Record):
+class Ids(Record):
     """An array of ids, of which those outside `[0, bound)` are bad.
 
     Axes that are None hold several ids for one element, its *positions*. They lead the block of every array that
@@ -92,7 +92,7 @@ class Ids(_Record):
 
 
 @dataclasses.dataclass(frozen=True)
-class Input(_Record):
+class Input(Record):
     """An array that is read. A bad id reads `fill` (None: zero). Values are cast to the type that the body takes."""
 
     dims: Dims
@@ -101,7 +101,7 @@ class Input(_Record):
 
 
 @dataclasses.dataclass(frozen=True)
-class Output(_Record):
+class Output(Record):
     """An array that is written. A bad id drops its write.
 
     Attributes:
@@ -183,7 +183,7 @@ class Operands(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
-class Program(_Record):
+class Program(Record):
     """The one parameter of the primitive.
 
     Attributes:

@@ -39,6 +39,36 @@ def data(x: Any, name: str) -> Any:
     return array(x, name)
 
 
+def is_array_like(x: Any) -> bool:
+    """Whether a node of a pytree is one array. A list of numbers is, and a list of arrays is not."""
+    is_numbers = isinstance(x, list) and not any(
+        isinstance(leaf, jax.Array | np.ndarray) for leaf in jax.tree.leaves(x)
+    )
+    return is_numbers or isinstance(x, View)
+
+
+def check_rows(x: Any, elements: tuple[int, ...], name: str, owner: str = "segment_ids") -> None:
+    """Checks that an array is a scalar, or has a row for each of these elements or one that they share."""
+    is_prefix = x.ndim >= len(elements) and broadcasts_to(x.shape[: len(elements)], elements)
+    if x.ndim and not is_prefix:
+        raise ValueError(
+            f"{owner} has shape {elements}, which is not a prefix of {name}'s shape {x.shape}; give one id for each row"
+        )
+
+
+def per_element(x: Any, elements: tuple[int, ...], name: str, owner: str = "segment_ids") -> Array:
+    """Converts `x` as `array` does, and broadcasts it to a row for each element."""
+    x = array(x, name)
+    check_rows(x, elements, name, owner)
+    return jnp.broadcast_to(x, (*elements, *x.shape[len(elements) :]))
+
+
+def flag(x: Any, name: str) -> bool:
+    if not isinstance(x, bool | np.bool_):
+        raise TypeError(f"{name} is {x!r}; pass a static True or False")
+    return bool(x)
+
+
 def operand(x: Any, name: str) -> Any:
     """Converts an operand of a body as `data` does. It may also hold random keys."""
     if isinstance(x, jax.Array) and prng.is_key(x.dtype):
@@ -89,6 +119,16 @@ def ids(x: Any, name: str, bound: int | None = None) -> Array:
     x = conversions.to_ids(x._copy() if isinstance(x, View) else x, name, bound)
     check_dtype(x, name)
     return x
+
+
+def exact_ids(x: Any, name: str) -> Array:
+    """Converts ids that have no bound, so that none may be changed to fit JAX's types."""
+    converted = ids(x, name)
+    if not isinstance(x, jax.Array | View) and all(map(is_concrete, jax.tree.leaves(x))):
+        given = np.ma.filled(np.ma.asarray(x, dtype=None if isinstance(x, np.ndarray) else object), 0)
+        if given.size and given.max() > np.iinfo(converted.dtype).max:
+            raise ValueError(f"{name} holds {given.max()}, which {converted.dtype} cannot; turn on jax_enable_x64")
+    return converted
 
 
 def size(x: Any, name: str) -> int:

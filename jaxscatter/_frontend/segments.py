@@ -17,6 +17,8 @@ from jaxscatter._core import keys
 from jaxscatter._core.dtypes import unsigned
 from jaxscatter._core.program import Dims, Grouping, Ids
 from jaxscatter._frontend import checks, conversions
+from jaxscatter._frontend.options import resolve
+from jaxscatter._primitives import ordering
 from jaxscatter._primitives.primitive import TOO_MANY_ITEMS
 from jaxscatter._primitives.sharding import replicated
 
@@ -46,7 +48,7 @@ class Segments:
         _check_count(index.bound, "num_segments")
         self._ids = index.ids
         self._num_segments = index.bound
-        self._grouping = index.grouping or _group(index.ids, index.bound)
+        self._grouping = index.grouping or ordering.group("Segments", index.ids, index.bound, resolve({}))
         self._size = index.ids.size
 
     @classmethod
@@ -67,10 +69,7 @@ class Segments:
             raise ValueError("offsets is empty; give one more offset than there are segments")
         if checks.is_concrete(offsets) and (np.diff(offsets) < 0).any():
             raise ValueError("offsets must not descend; for ids in no order use js.Segments(ids, num_segments)")
-        offsets = lax.cummax(offsets)
-        # Runs that start at the end get a place too, since checkify reports a write that is dropped.
-        runs_starting = jnp.zeros(count + 1, offsets.dtype).at[offsets].add(1)
-        ids = runs_starting[:count].cumsum() - 1
+        ids, offsets = ordering.spread("Segments.from_offsets", offsets, count, resolve({}))
         order = lax.iota(offsets.dtype, count)
         num_segments = offsets.size - 1
         return cls.tree_unflatten((num_segments, count), (ids, order, offsets))
@@ -100,6 +99,24 @@ class Segments:
     @property
     def num_segments(self) -> int:
         return self._num_segments
+
+    @property
+    def order(self) -> Array:
+        """The elements by segment, each segment in the order of storage. They count through the flattened ids."""
+        return self._current_grouping().order
+
+    @property
+    def offsets(self) -> Array:
+        """Segment `s` has the elements `order[offsets[s]:offsets[s + 1]]`. The rest of `order` is padding."""
+        return self._current_grouping().offsets
+
+    @property
+    def counts(self) -> Array:
+        """How many elements each segment has."""
+        return jnp.diff(self.offsets)
+
+    def _current_grouping(self) -> Grouping:
+        return self._valid_grouping() or ordering.group("Segments", self._ids, self._num_segments, resolve({}))
 
     def tree_flatten(self) -> tuple[Any, Any]:
         return (self._ids, *self._grouping), (self._num_segments, self._size)
@@ -178,11 +195,6 @@ def _runs(x: Any, name: str, num_elements: Any) -> tuple[Array, int]:
             raise ValueError(f"{name} must lie between 0 and num_elements, which is {count}")
         clamped = jnp.clip(replicated(x), 0, keys.last_id(count + 1, x.dtype))
         return clamped.astype(keys.index_type(count)), count
-
-
-@jax.jit(static_argnums=1)
-def _group(ids: Array, segments: int) -> Grouping:
-    return keys.group(replicated(ids).reshape(-1), segments)
 
 
 @dataclasses.dataclass(frozen=True)

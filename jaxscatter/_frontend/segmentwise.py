@@ -39,12 +39,7 @@ def segmentation(
             raise ValueError('segment_ids has masked items, which mode="clip" would put in segment 0; drop the mode')
         index = index.clipped()
     elements = index.ids.shape
-    is_prefix = data.ndim >= len(elements) and checks.broadcasts_to(data.shape[: len(elements)], elements)
-    if data.ndim and not is_prefix:
-        raise ValueError(
-            f"segment_ids has shape {elements}, which is not a prefix of {data_name}'s shape {data.shape}; "
-            "give one id for each row"
-        )
+    checks.check_rows(data, elements, data_name)
     row = data.shape[len(elements) :]
     grid = Segmentation.of(name, before=(), indices=[index], elements=elements, after=row, options=options)
     return grid, data

@@ -65,6 +65,14 @@ def note(text: Callable[[], str]) -> None:
         steps.append(text())
 
 
+def describe(name: str, results: Sequence[Any], choices: Sequence[Choice | None], moved: Sequence[str]) -> str:
+    """The line of `explain` for one kernel, or one piece of plain `lax`."""
+    types = ", ".join(f"{x.dtype}[{','.join(map(str, x.shape))}]" for x in results)
+    reasons = ", ".join(f"{choice.name} ({choice.reason})" for choice in choices if choice)
+    line = f"{name} -> {types}: {reasons}"
+    return f"{line}; gathers {' and '.join(moved)} from other devices" if moved else line
+
+
 def execute(program: Program, operands: Operands, environment: Environment) -> list[Array]:
     """Runs a program on one device."""
     run = functools.partial(execute, environment=environment)
@@ -162,6 +170,28 @@ def _sums_by_row_programs(program: Program, environment: Environment) -> list[bo
         if not large[number] and choose.sums_by_whole_blocks(program, output, environment):
             tables.refuse_huge(program, number)
     return large
+
+
+def lower_by_parts(
+    function: Callable[..., Sequence[Array]],
+    ctx: Any,
+    args: Sequence[Any],
+    environment: Environment,
+    specs: Sequence[Any],
+    spec: Any,
+) -> Sequence[Any]:
+    """Lowers a function that each device can run on its parts. The operands have `specs`, and all results `spec`."""
+    mesh = sharding.mesh_of([*ctx.avals_in, *ctx.avals_out])
+    wide_ctx = compat.with_wide_sizes(ctx)
+
+    def on_mesh(*flat: Array) -> list[Array]:
+        results = sharding.on_each_device(mesh, lambda parts: function(*parts), list(flat), list(specs), spec)
+        return list(map(sharded_as, results, ctx.avals_out))
+
+    with jax.enable_x64(True), jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+        if mesh.explicit_axes and not environment.is_partitioned:
+            return mlir.lower_fun(on_mesh)(wide_ctx, *args)
+        return lower_on_one_device(function, wide_ctx, *args)
 
 
 def _lower(ctx: Any, *args: Any, program: Program) -> Sequence[Any]:

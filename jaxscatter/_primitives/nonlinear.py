@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -17,6 +19,7 @@ from jaxscatter._core.jaxprs import pick
 from jaxscatter._core.program import Input, Operands, Output, Program, along
 from jaxscatter._core.reductions import SUM, Derivative
 from jaxscatter._primitives.primitive import bind, is_given, jvp_of
+from jaxscatter._primitives.recurrences import accumulate
 from jaxscatter._primitives.rewrites import in_two_steps, then
 
 
@@ -141,10 +144,19 @@ def _product_of_others(program: Program, operands: Operands) -> Array:
     values = operands.inputs[0].astype(output.accumulator)
 
     def of_others(ids: Any, values: Array) -> Array:
-        return Runs(program, ids, output).others(values)
+        runs = Runs(program, ids, output)
+        rows = runs.as_rows(values)
+        scan = functools.partial(
+            accumulate, f"{program.name} gradient", output.reduction, rows, runs.keys, runs.segments
+        )
+        before = scan(exclusive=True, reverse=False, options=options)
+        after = scan(exclusive=True, reverse=True, options=options)
+        return runs.on_grid(before * after)
 
     placement = jax.typeof(values).sharding
-    if placement.mesh.explicit_axes:  # No rule shards a sort, so XLA is left to.
+    options = program.options
+    if placement.mesh.explicit_axes:  # No rule shards the numbering of the places, so XLA is left to.
+        options = dataclasses.replace(options, implementation=None)
         of_others = jax.sharding.auto_axes(of_others, axes=placement.mesh.explicit_axes, out_sharding=placement)
     return of_others(operands.ids, values)
 

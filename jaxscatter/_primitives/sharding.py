@@ -43,6 +43,44 @@ def replicated(x: Array) -> Array:
     return jax.sharding.reshard(x, jax.NamedSharding(placement.mesh, jax.P()))
 
 
+def along_first_axes(x: Array, spec: Sequence[Any]) -> Array:
+    """An array that is sharded on Explicit axes as `spec` says of its first axes, and along no other."""
+    placement = jax.typeof(x).sharding
+    wanted = jax.P(*spec, *[None] * (x.ndim - len(spec)))
+    if placement.spec == wanted or not (any(spec) or any(placement.spec)):
+        return x
+    return jax.sharding.reshard(x, jax.NamedSharding(mesh_of([jax.typeof(x)]), wanted))
+
+
+def flattened(x: Array, axes: int) -> Array:
+    """An array with its first axes as one. If there are several, only the first of them may stay sharded."""
+    if axes == 1:
+        return x
+    spec = tuple(jax.typeof(x).sharding.spec)
+    x = replicated(x) if any(spec[1:axes]) else x
+    return x.reshape(math.prod(x.shape[:axes]), *x.shape[axes:])
+
+
+def moved(avals: Sequence[Any], specs: Sequence[PartitionSpec]) -> list[str]:
+    """The arrays that some device needs more of than it holds, if they are to have these specs."""
+
+    def is_moved(aval: Any, spec: PartitionSpec) -> bool:
+        pairs = zip(_names(aval.sharding.spec, aval.ndim), _names(spec, aval.ndim), strict=True)
+        return any(held and held != needed for held, needed in pairs)
+
+    return [aval.str_short() for aval, spec in zip(avals, specs, strict=True) if is_moved(aval, spec)]
+
+
+def on_each_device(mesh: AbstractMesh, function: Callable[[Any], Any], operands: Any, specs: Any, results: Any) -> Any:
+    """Runs a function on each device's parts of a pytree of operands, once they have these specs."""
+    axes = frozenset(mesh.axis_names) - frozenset(mesh.manual_axes)
+    with jax.sharding.use_abstract_mesh(mesh):
+        mapped = jax.shard_map(
+            function, mesh=mesh, in_specs=(specs,), out_specs=results, axis_names=axes, check_vma=False
+        )
+        return mapped(jax.tree.map(jax.sharding.reshard, operands, specs))
+
+
 def _names(spec: Any, rank: int) -> list[Names]:
     """The mesh axes of each axis of an array, from its `PartitionSpec`."""
     if spec.reduced or spec.unreduced:
@@ -136,12 +174,8 @@ class Plan:
 
     def moved(self) -> list[str]:
         """The operands that some device needs more of than it holds."""
-
-        def is_moved(spec: Any, aval: Any) -> bool:
-            pairs = zip(_names(aval.sharding.spec, aval.ndim), self._local(spec, aval.ndim), strict=True)
-            return any(held and held != needed for held, needed in pairs)
-
-        return [aval.str_short() for spec, aval in self._read() if is_moved(spec, aval)]
+        read = self._read()
+        return moved([aval for _, aval in read], [_spec(self._local(spec, aval.ndim)) for spec, aval in read])
 
     def _count(self, names: Names) -> int:
         return math.prod(self.mesh.shape[name] for name in names)
@@ -199,13 +233,8 @@ class Plan:
             inputs=tuple(map(local_spec, program.inputs, operands.inputs)),
             initials=tuple(None if x is None else spec for x, spec in zip(operands.initials, held, strict=True)),
         )
-        axes = frozenset(self.mesh.axis_names) - frozenset(self.mesh.manual_axes)
+        results = on_each_device(self.mesh, functools.partial(self._on_device, run), operands, specs, held)
         with jax.sharding.use_abstract_mesh(self.mesh):
-            on_device = functools.partial(self._on_device, run)
-            mapped = jax.shard_map(
-                on_device, mesh=self.mesh, in_specs=(specs,), out_specs=held, axis_names=axes, check_vma=False
-            )
-            results = mapped(jax.tree.map(jax.sharding.reshard, operands, specs))
             return [jax.sharding.reshard(x, self.result(number)) for number, x in enumerate(results)]
 
     def _own_ids(self, slot: int, ids: Array) -> Array:

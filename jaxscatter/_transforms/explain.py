@@ -12,7 +12,6 @@ from jax.extend.core import jaxprs_in_params
 
 from jaxscatter._core import compat
 from jaxscatter._core.jaxprs import STOCK_SCOPE
-from jaxscatter._core.program import Output
 from jaxscatter._primitives import lowering
 
 
@@ -65,19 +64,9 @@ def _left_to_jax(jaxpr: Any) -> dict[str, None]:
     return lines
 
 
-def _type(output: Output) -> str:
-    sizes = ",".join(map(str, output.shape))
-    return f"{output.dtype}[{sizes}]"
-
-
 def _line(step: lowering.Step | str) -> str:
     """Describes one kernel. A note is a line already."""
     if isinstance(step, str):
         return step
-    results = ", ".join(map(_type, step.program.outputs))
-    choices = ", ".join(f"{choice.name} ({choice.reason})" for choice in (step.implementation, step.schedule) if choice)
-    line = f"{step.program.name} -> {results}: {choices}"
-    if step.environment.moved:
-        moved = " and ".join(step.environment.moved)
-        line += f"; gathers {moved} from other devices"
-    return line
+    choices = (step.implementation, step.schedule)
+    return lowering.describe(step.program.name, step.program.outputs, choices, step.environment.moved)

@@ -22,6 +22,7 @@ _LOCAL_BYTES = 8 << 10
 # For a GPU each operation is traced as scalar JAX, so a body takes many times as long to compile as on a CPU.
 _GPU_OPERATIONS = 40_000
 KERNELS = {"cpu": "native", "cuda": "pallas"}
+EMPTY = "an array is empty, so there is nothing for a kernel to do"
 EXPORTED = "an exported module must run without jaxscatter"
 PARTITIONED = "XLA can partition only its own operations over Auto mesh axes"
 
@@ -39,13 +40,10 @@ def implementation(program: Program, operands: Operands, environment: Environmen
     wanted = named or KERNELS.get(environment.platform, "xla")
     if obstacle := _obstacle(program, wanted, environment):
         if named:
-            raise ValueError(
-                f"{program.name}: implementation={named!r} cannot serve, because {obstacle}. Leave implementation as "
-                'None, or pass "xla".'
-            )
+            raise cannot_serve(program.name, named, obstacle)
         return Choice("xla", obstacle)
     if 0 in program.grid or any(0 in x.shape for x in (*operands.ids, *operands.inputs, *program.outputs)):
-        return Choice("xla", "an array is empty, so there is nothing for a kernel to do")
+        return Choice("xla", EMPTY)
     if not named and is_dense_layer(program):
         return Choice("xla", DENSE)
     if reason := _unsupported(program, operands, wanted):
@@ -94,11 +92,23 @@ def asks_for_gpu_kernels(program: Program, environment: Environment) -> bool:
 
 
 def _obstacle(program: Program, wanted: str, environment: Environment) -> str | None:
-    """Why an implementation of ours cannot run here, whatever the body holds."""
+    """Why an implementation of ours cannot run a program here, whatever the body holds."""
+    if program.obstacle and wanted in ("interpret", KERNELS.get(environment.platform)):
+        return program.obstacle
+    return environment_obstacle(wanted, environment)
+
+
+def cannot_serve(name: str, implementation: str, obstacle: str) -> ValueError:
+    return ValueError(
+        f"{name}: implementation={implementation!r} cannot serve, because {obstacle}. Leave implementation as None, or "
+        'pass "xla".'
+    )
+
+
+def environment_obstacle(wanted: str, environment: Environment) -> str | None:
+    """Why an implementation of ours cannot run here at all."""
     if wanted not in ("interpret", KERNELS.get(environment.platform)):
         return f"the platform is {environment.platform}"
-    if program.obstacle:
-        return program.obstacle
     if environment.is_exported:
         return EXPORTED
     if environment.is_partitioned:

@@ -25,6 +25,43 @@ def group(keys: Array, segments: int) -> Grouping:
     return _Sort(keys, segments).call()
 
 
+class KeyReader:
+    """Keys of 32 bits, and whether they ascend. A phase of `tasks` must `check` before a later asks `is_sorted`."""
+
+    def __init__(self, kernel: Kernel, keys: Pointer, count: int, segments: int, tasks: int) -> None:
+        self._kernel = kernel
+        self._keys = keys
+        self._ascends = kernel.result([tasks], BOOL)
+        self.total = kernel.size(count)
+        self.padding = kernel.size(segments)
+        self.chunks = kernel.size(tasks)
+
+    def key(self, i: Integer, lanes: int = 1) -> Value:
+        """Keys, with the number of segments in place of every bad one."""
+        key = (self._keys + i).load(lanes).bitcast(unsigned(INT32))
+        padding = self.padding.convert(unsigned(INT32))
+        return self._kernel.min(key, padding).bitcast(INT32)
+
+    def check(self, task: Task) -> None:
+        """Records whether the keys of this task's chunk ascend."""
+        kernel = self._kernel
+        start, stop = task.share(self.total)
+        i = Variable(kernel, start)
+        ascends = Variable(kernel, self.total > _WINDOW)
+        with kernel.repeat(lambda: (i.get() < stop) & ascends.get()):
+            at = kernel.min(i.get(), self.total - (_WINDOW + 1))
+            descends = self.key(at, _WINDOW) > self.key(at + 1, _WINDOW)
+            ascends.set(~descends.any())
+            i.set(i.get() + _WINDOW)
+        self._ascends[task.number] = ascends.get()
+
+    def is_sorted(self) -> Value:
+        every = Variable(self._kernel, self.total > _WINDOW)
+        for chunk in self._kernel.range(0, self.chunks):
+            every.set(every.get() & self._ascends[chunk])
+        return every.get()
+
+
 class _Sort:
     def __init__(self, keys: Array, segments: int) -> None:
         kernel = Kernel(machine.host())
@@ -32,57 +69,29 @@ class _Sort:
         # Each chunk has a count for every segment, and those should not far outnumber the keys.
         affordable = keys.size // (segments + 1) + 1
         self._tasks = min(task_count(_WORK * keys.size), machine.threads(), _CHUNKS, affordable)
-        self._keys = kernel.argument(keys)
+        given = kernel.argument(keys)
         self._order = kernel.result([keys.size], INT32)
         self._offsets = kernel.result([segments + 1], INT32)
         self._counts = kernel.result([self._tasks, segments + 1], INT32)
-        self._ascends = kernel.result([self._tasks], BOOL)
-        self._total = kernel.size(keys.size)
-        self._padding = kernel.size(segments)
-        self._chunks = kernel.size(self._tasks)
+        self._keys = KeyReader(kernel, given, keys.size, segments, self._tasks)
 
     def call(self) -> Grouping:
         kernel = self._kernel
         for task in kernel.phase(self._tasks):
-            self._check(task)
+            self._keys.check(task)
         for task in kernel.phase(self._tasks):
-            with kernel.when(self._is_sorted()):
+            with kernel.when(self._keys.is_sorted()):
                 self._find_offsets(task)
-            with kernel.when(~self._is_sorted()):
+            with kernel.when(~self._keys.is_sorted()):
                 self._count(task)
         for _ in kernel.phase(1):
-            with kernel.when(~self._is_sorted()):
+            with kernel.when(~self._keys.is_sorted()):
                 self._add_up()
         for task in kernel.phase(self._tasks):
-            with kernel.when(~self._is_sorted()):
+            with kernel.when(~self._keys.is_sorted()):
                 self._place(task)
         order, offsets, *_ = jit.call(kernel, {})
         return Grouping(order=order, offsets=offsets)
-
-    def _key(self, i: Integer, lanes: int = 1) -> Value:
-        """Keys, with the number of segments in place of every bad one."""
-        key = (self._keys + i).load(lanes).bitcast(unsigned(INT32))
-        padding = self._padding.convert(unsigned(INT32))
-        return self._kernel.min(key, padding).bitcast(INT32)
-
-    def _check(self, task: Task) -> None:
-        """Records whether the keys of this task's chunk ascend."""
-        kernel = self._kernel
-        start, stop = task.share(self._total)
-        i = Variable(kernel, start)
-        ascends = Variable(kernel, self._total > _WINDOW)
-        with kernel.repeat(lambda: (i.get() < stop) & ascends.get()):
-            at = kernel.min(i.get(), self._total - (_WINDOW + 1))
-            descends = self._key(at, _WINDOW) > self._key(at + 1, _WINDOW)
-            ascends.set(~descends.any())
-            i.set(i.get() + _WINDOW)
-        self._ascends[task.number] = ascends.get()
-
-    def _is_sorted(self) -> Value:
-        every = Variable(self._kernel, self._total > _WINDOW)
-        for chunk in self._kernel.range(0, self._chunks):
-            every.set(every.get() & self._ascends[chunk])
-        return every.get()
 
     def _find_offsets(self, task: Task) -> None:
         """Groups keys that are sorted already.
@@ -90,46 +99,46 @@ class _Sort:
         A segment starts after all smaller keys, and they are counted a window at a time.
         """
         kernel = self._kernel
-        last = self._total - _WINDOW
-        start, stop = task.share(self._total)
+        last = self._keys.total - _WINDOW
+        start, stop = task.share(self._keys.total)
         for i in kernel.range(start, stop, _WINDOW):
             at = kernel.min(i, last)
             self._order[at] = at.convert(INT32) + kernel.vector(range(_WINDOW)).convert(INT32)
-        first, end = task.share(self._padding + 1)
-        first_place = kernel.search(self._total, lambda i: self._key(i).convert(INT64) >= first)
+        first, end = task.share(self._keys.padding + 1)
+        first_place = kernel.search(self._keys.total, lambda i: self._keys.key(i).convert(INT64) >= first)
         place = Variable(kernel, first_place)
         for segment in kernel.range(first, end):
             further = Variable(kernel, BOOL.type(True))
             with kernel.repeat(further.get):
                 at = kernel.min(place.get(), last)
-                smaller = (self._key(at, _WINDOW) < segment.convert(INT32)).count()
+                smaller = (self._keys.key(at, _WINDOW) < segment.convert(INT32)).count()
                 place.set(at + smaller)
                 further.set(smaller.eq(_WINDOW) & (at < last))
             self._offsets[segment] = place.get()
 
     def _cell(self, chunk: Integer, key: Integer) -> Pointer:
-        return self._counts + chunk * (self._padding + 1) + key
+        return self._counts + chunk * (self._keys.padding + 1) + key
 
     def _count(self, task: Task) -> None:
-        for segment in self._kernel.range(0, self._padding + 1):
+        for segment in self._kernel.range(0, self._keys.padding + 1):
             self._cell(task.number, segment).store(0)
-        for i in self._kernel.range(*task.share(self._total)):
-            cell = self._cell(task.number, self._key(i))
+        for i in self._kernel.range(*task.share(self._keys.total)):
+            cell = self._cell(task.number, self._keys.key(i))
             cell.store(cell.load() + 1)
 
     def _add_up(self) -> None:
         """Turns each count into the place of the first of its keys."""
         place = Variable(self._kernel, INT32.type(0))
-        for segment in self._kernel.range(0, self._padding + 1):
+        for segment in self._kernel.range(0, self._keys.padding + 1):
             self._offsets[segment] = place.get()
-            for chunk in self._kernel.range(0, self._chunks):
+            for chunk in self._kernel.range(0, self._keys.chunks):
                 count = self._cell(chunk, segment).load()
                 self._cell(chunk, segment).store(place.get())
                 place.set(place.get() + count)
 
     def _place(self, task: Task) -> None:
-        for i in self._kernel.range(*task.share(self._total)):
-            cell = self._cell(task.number, self._key(i))
+        for i in self._kernel.range(*task.share(self._keys.total)):
+            cell = self._cell(task.number, self._keys.key(i))
             place = cell.load()
             self._order[place] = i
             cell.store(place + 1)
