@@ -13,6 +13,7 @@ from absl import app, flags, logging
 
 import jaxscatter as js
 from benchmarks import (
+    composed,
     fused,
     graphs,
     libraries,
@@ -34,7 +35,21 @@ _TARGETS = flags.DEFINE_boolean("targets", False, "Run only the cases that have 
 _ROUNDS = flags.DEFINE_integer("rounds", 11, "How many turns each contender takes.", lower_bound=1)
 _PEERS = flags.DEFINE_boolean("peers", True, "Race the other libraries that are installed.")
 
-_MODULES = (sums, products, maps, lookups, linalg, reductions, reproducible, updates, graphs, libraries, robots, fused)
+_MODULES = (
+    sums,
+    products,
+    maps,
+    lookups,
+    linalg,
+    reductions,
+    reproducible,
+    updates,
+    graphs,
+    libraries,
+    robots,
+    fused,
+    composed,
+)
 CASES = [case for module in _MODULES for case in module.CASES]
 _FIGURES = ("Ours, ms", "Stock JAX", "Target", "Rewrite", "Peers", "Bytes alone", "Compile, s (stock)", "Scratch, MB")
 

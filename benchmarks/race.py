@@ -204,9 +204,9 @@ def _median_seconds(works: Mapping[str, Callable[[], Any]], rounds: int) -> dict
     return {name: statistics.median(samples) for name, samples in times.items()}
 
 
-def _chained(function: Callable[..., Any], table: jax.Array, *args: Any) -> Callable[[], Any]:
+def _chained(function: Callable[..., Any], table: Any, *args: Any) -> Callable[[], Any]:
     """Calls a function that takes over its first argument: on a copy of `table`, and from then on on its result."""
-    table = jnp.copy(table)
+    table = jax.tree.map(jnp.copy, table)
 
     def work() -> Any:
         nonlocal table

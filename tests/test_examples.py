@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -16,6 +17,7 @@ import _graphs
 import _meshes
 import _molecules
 import elastic
+import embeddings
 import gcn
 import hash_grid
 import jaxscatter as js
@@ -132,6 +134,35 @@ def test_the_hash_grid_learns_points_that_it_has_not_seen(tmp_path, random):
     assert (error**2).mean() < 0.2 * wanted.var(0).mean()
     hash_grid.draw(table, tmp_path / "fit.png", side=32)
     assert (tmp_path / "fit.png").stat().st_size
+
+
+def test_steps_of_the_embeddings_are_dense_adagrad(random):
+    table = random.normal(0, 0.2, (400, embeddings.WIDTH))
+    squares = np.zeros(len(table))
+    model = embeddings.Model(table=jnp.array(table, jnp.float32), squares=jnp.array(squares, jnp.float32))
+    for _ in range(2):
+        batch = embeddings.sample(random, len(table), size=30)
+        pairs, signs = jax.device_get(batch)
+        assert len(np.unique(pairs)) < pairs.size
+        margins = signs * table[pairs].prod(1).sum(1)
+        slopes = np.zeros_like(table)
+        np.add.at(slopes, pairs, (-signs / (1 + np.exp(margins)))[:, None, None] * table[pairs[:, ::-1]])
+        squares += (slopes**2).mean(1)
+        table -= embeddings.LEARNING_RATE * slopes / np.sqrt(squares + embeddings.EPSILON)[:, None]
+        model, loss = embeddings.step(model, batch)
+        assert_close((model, loss), (table, squares, np.log1p(np.exp(-margins)).mean()), 1e-4, scale=0.1)
+
+
+@pytest.mark.slow
+def test_the_embeddings_learn_the_kinds_without_a_copy_of_the_table(random):
+    rows = 500_000
+    model = embeddings.train(rows, batch_size=4096, steps=200)
+    batch = embeddings.sample(random, rows, size=4096)
+    scores = np.asarray(model.table[batch.pairs]).prod(1).sum(1)
+    assert (np.sign(scores) == batch.signs).mean() > 0.8
+    memory = embeddings.step.lower(model, batch).compile().memory_analysis()
+    assert memory.alias_size_in_bytes >= model.table.nbytes
+    assert memory.temp_size_in_bytes < model.table.nbytes / 10
 
 
 @pytest.mark.slow
