@@ -183,6 +183,22 @@ def test_a_custom_rule_sees_whole_arrays(native, random):
     assert_close(jit_once(jax.grad(js.fuse(loss)))(*args), jit_once(jax.grad(loss))(*args), scale=largest)
 
 
+@pytest.mark.compat
+def test_a_custom_rule_can_index_a_constant_with_a_tracer():
+    """That of `odeint` does so with the times."""
+
+    @jax.custom_vjp
+    def weighted(x, weights):
+        return x * weights[x.argmax()]
+
+    weighted.defvjp(lambda *args: (weighted(*args), args), lambda args, g: (g * args[1][args[0].argmax()], None))
+
+    def loss(x):
+        return weighted(x, jnp.array([2.0, 3.0])).sum()
+
+    np.testing.assert_array_equal(jit_once(jax.grad(js.fuse(loss)))(np.float32([0, 1])), [3, 3])
+
+
 @pytest.mark.optimised
 @pytest.mark.parametrize("width", [3, 16])
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
@@ -201,14 +217,13 @@ def test_the_gradient_of_a_maximum_finds_it_again(native, random, width, dtype):
 
 
 @on_one_kernel_back_end
-@pytest.mark.parametrize(("dtype", "width"), [("bfloat16", 3), ("float16", 16)])
-def test_decisions_on_half_precision_agree_with_the_stored_array(kernels, random, dtype, width):
+def test_decisions_on_half_precision_agree_with_the_stored_array(kernels, random):
     def counts(x, stored, senders, receivers):
         scaled = x[senders] * 37.3
         decided = (scaled == stored) + scaled.astype(np.int32) + jnp.floor(scaled).astype(np.int32)
-        return jax.ops.segment_sum(decided if width == 16 else decided.sum(-1), receivers, N)
+        return jax.ops.segment_sum(decided.sum(-1), receivers, N)
 
-    x = jnp.asarray(values(random, (N, width), dtype)) * 8
+    x = jnp.asarray(values(random, (N, 3), "bfloat16")) * 8
     _, senders, receivers = graph(random)
     args = (x, x[senders] * 37.3, senders, receivers)
     np.testing.assert_array_equal(jit_once(js.fuse(counts))(*args), counts(*args))

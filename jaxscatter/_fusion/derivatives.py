@@ -140,20 +140,26 @@ def _transpose(cotangents: Sequence[Any], *args: Any, jaxpr: ClosedJaxpr, reques
 @jaxprs.per_body
 def _transposed(jaxpr: ClosedJaxpr, linear: Flags, given: Flags) -> tuple[ClosedJaxpr, Flags]:
     """The transpose of a jaxpr, which takes the other arguments and then the cotangents, and which results it gives."""
-    fixed = omit(jaxpr.in_avals, linear)
 
-    def function(*args: Array) -> Any:
+    # A custom rule may index its residuals with tracers, so the constants must not reach it as NumPy's arrays.
+    def function(constants: list[Array], others: Sequence[Array], cotangents: tuple[Array, ...]) -> Any:
         def forward(*tangents: Array) -> tuple[Array, ...]:
-            return pick(jaxprs.run(jaxpr, *merge(linear, tangents, args[: len(fixed)])), given)
+            return pick(jax.core.eval_jaxpr(jaxpr.jaxpr, constants, *merge(linear, tangents, others)), given)
 
-        return jax.linear_transpose(forward, *pick(jaxpr.in_avals, linear))(args[len(fixed) :])
+        return jax.linear_transpose(forward, *pick(jaxpr.in_avals, linear))(cotangents)
 
-    cotangent_avals = [aval.to_ct_aval() for aval in pick(jaxpr.out_avals, given)]
-    traced = jax.make_jaxpr(function)(*fixed, *cotangent_avals)
+    constant_avals = [var.aval for var in jaxpr.jaxpr.constvars]
+    cotangent_avals = tuple(aval.to_ct_aval() for aval in pick(jaxpr.out_avals, given))
+    traced = jax.make_jaxpr(function)(constant_avals, omit(jaxpr.in_avals, linear), cotangent_avals)
     zeros = flow.zeros(traced)
     gives = tuple(not flow.is_zero(atom, zeros) for atom in traced.jaxpr.outvars)
-    kept = traced.jaxpr.replace(outvars=list(pick(traced.jaxpr.outvars, gives)))
-    return ClosedJaxpr(kept, traced.consts), gives
+    constvars, invars = jaxprs.split(traced.jaxpr.invars, len(constant_avals))
+    kept = traced.jaxpr.replace(
+        constvars=[*traced.jaxpr.constvars, *constvars],
+        invars=list(invars),
+        outvars=list(pick(traced.jaxpr.outvars, gives)),
+    )
+    return ClosedJaxpr(kept, [*traced.consts, *jaxpr.consts]), gives
 
 
 ad.primitive_jvps[fuse_p] = _jvp
