@@ -140,7 +140,8 @@ def test_elements_that_meet_in_a_loop_stay_out_of_a_kernel(native, random):
     def centred(x):
         return lax.fori_loop(0, 2, lambda _, x: jnp.sin(x - x.mean(0)), x)
 
-    assert_close(jit_once(js.fuse(centred))(x := values(random, (E, 3))), jit_once(centred)(x), scale=1)
+    x = values(random, (E, 3))
+    assert_close(jit_once(js.fuse(centred))(x), jit_once(centred)(x), scale=1)
 
 
 WRAPPERS = {

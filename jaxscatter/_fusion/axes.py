@@ -16,7 +16,7 @@ from jax.extend.core import JaxprEqn
 
 from jaxscatter._core import jaxprs
 from jaxscatter._core.dtypes import FLOAT32, HALVES, is_inexact
-from jaxscatter._core.program import Along, Program, Shape
+from jaxscatter._core.program import Along, Grouping, Program, Shape
 from jaxscatter._scalarize import support
 
 Axes = tuple[int | None, ...]
@@ -328,8 +328,7 @@ def _program(eqn: JaxprEqn, *, program: Program) -> Iterator[_Way]:
     specs: list[Any] = [*program.inputs, *program.outputs]
     if any(spec.window for spec in specs):
         return
-
-    groupings = [None, None] * sum(ids.grouped for ids in program.ids)
+    groupings = [None for ids in program.ids if ids.grouped for _ in Grouping._fields]
     initials = [output for output in program.outputs if output.initial]
     for axis in range(len(program.grid)):
         ids = _places(program.ids, axis)

@@ -72,10 +72,9 @@ def _worthy(context: Context, region: regions.Region, make: Callable[[Stage], Ma
 def _replacement(context: Context, stage: Stage) -> Replacement:
     kernel = _Kernel(context, stage)
     operands = jaxprs.variables([*(kernel.source(*placed) for placed in kernel.inputs), *stage.plain])
-    results = [*(var for var, _ in stage.stored), *(eqn.outvars[0] for eqn in stage.ends)]
     return Replacement(
         operands=list(operands),
-        results=results,
+        results=stage.results,
         function=kernel.run,
         eqns=list(stage.members),
         saved=stage.estimate.saved,
@@ -140,9 +139,15 @@ class _Kernel:
         guards = tuple((slot,) for slot in range(len(ids)))
         outputs = [self._stored(var, axis) for var, axis in stage.stored]
         outputs += [self._end(eqn, values, ids) for eqn in stage.ends]
-        starts = [None] * len(stage.stored) + [self._initial(eqn) for eqn in stage.ends]
+        starts: list[Any] = [None] * len(stage.stored)
+        starts += [self._initial(eqn) for eqn in stage.ends]
         own_results = {eqn.outvars[0] for eqn in stage.ends}
-        are_given = [x is not None and not (isinstance(x, Var) and x in own_results) for x in starts]
+        # A scatter into another result of this kernel starts empty, and is combined with that afterwards.
+        are_chained = [isinstance(x, Var) and x in own_results for x in starts]
+        initials = tuple(
+            None if x is None or is_chained else control.read(values, x)
+            for x, is_chained in zip(starts, are_chained, strict=True)
+        )
         blocks = [
             jax.ShapeDtypeStruct(axes.cut_shape(shape_of(var), axis, stage.elements), var.aval.dtype)
             for var, axis in self.inputs
@@ -153,7 +158,7 @@ class _Kernel:
             row_axes=None,
             ids=tuple(spec for spec, _ in ids.values()),
             inputs=tuple(spec for spec, _ in inputs),
-            outputs=tuple(x.replace(initial=flag) for x, flag in zip(outputs, are_given, strict=True)),
+            outputs=tuple(output.replace(initial=x is not None) for output, x in zip(outputs, initials, strict=True)),
             guards=guards,
             body=jaxprs.trace(self._work, blocks),
             options=self._context.request.options,
@@ -162,18 +167,15 @@ class _Kernel:
             ids=tuple(x for _, x in ids.values()),
             groupings=(None,) * len(ids),
             inputs=tuple(x for _, x in inputs),
-            initials=tuple(
-                control.read(values, x) if flag else None for x, flag in zip(starts, are_given, strict=True)
-            ),
+            initials=initials,
         )
         program, operands = bodies.hoisted(program, operands)
         # The layers of a network, and the turns of a loop in Python, then share one kernel.
         results = bodies.bind(program.replace(body=repeats.first_like(program.body)), operands)
 
         finished: dict[Var, Array] = {}
-        given = [*(var for var, _ in stage.stored), *(eqn.outvars[0] for eqn in stage.ends)]
-        for var, x, output, start, is_given in zip(given, results, outputs, starts, are_given, strict=True):
-            if start is not None and not is_given:
+        for var, x, output, start, is_chained in zip(stage.results, results, outputs, starts, are_chained, strict=True):
+            if is_chained:
                 x = output.reduction.on(x.dtype).combine(finished[start], x)
             finished[var] = x.reshape(shape_of(var))
         return list(finished.values())

@@ -117,9 +117,8 @@ def _lookup(context: Context, eqn: JaxprEqn) -> tuple[Draft, Input] | None:
     is_dense = output.dims == tuple(map(Along, range(len(program.grid)))) and not output.initial
     if not is_dense or not program.ids or sorted(id_slots(spec.dims)) != list(range(len(program.ids))):
         return None
-    if program.options.implementation != context.request.options.implementation or any(
-        draft.inputs[0].aval.sharding.spec
-    ):
+    is_sharded = any(draft.inputs[0].aval.sharding.spec)
+    if is_sharded or program.options.implementation != context.request.options.implementation:
         return None
     return draft, spec.replace(fill=output.fill) if program.guards else spec
 
@@ -153,11 +152,12 @@ class _Cone:
         self._steps: dict[Item, tuple[JaxprEqn, list[Any]]] = {}
         self.eqns: dict[JaxprEqn, None] = {}
         self.lookups: list[JaxprEqn] = []
-        self._arguments = [self._argument(*each) for each in enumerate(zip(draft.inputs, program.inputs, strict=True))]
+        self._arguments = [self._argument(number) for number in range(len(program.inputs))]
 
-    def _argument(self, number: int, operand: tuple[Any, Input]) -> Any:
+    def _argument(self, number: int) -> Any:
         """Plans one input of the root, and gives the key of its value."""
-        atom, spec = operand
+        atom = self._draft.inputs[number]
+        spec = self._draft.program.inputs[number]
         if spec.window is None and not id_slots(spec.dims):
             dims = tuple(dim if length > 1 else None for dim, length in zip(spec.dims, shape_of(atom), strict=True))
             return self._plan(atom, dims)
@@ -172,8 +172,9 @@ class _Cone:
         if item in self._steps or item in self._reads:
             return item
         eqn = self._context.graph.producer(atom)
-        if eqn is None or not self._takes(eqn, item) or not (self._look_up(eqn, item) or self._compute(eqn, item)):
-            self._reads[item] = _Read(atom, Input(dims))
+        if eqn is not None and self._takes(eqn, item) and (self._look_up(eqn, item) or self._compute(eqn, item)):
+            return item
+        self._reads[item] = _Read(atom, Input(dims))
         return item
 
     def _takes(self, eqn: JaxprEqn, item: Item) -> bool:
@@ -205,6 +206,7 @@ class _Cone:
         return False
 
     def _look_up(self, eqn: JaxprEqn, item: Item) -> bool:
+        """Plans the result of a gather as a read by ids, and says whether it could."""
         found = _lookup(self._context, eqn)
         if found is None:
             return False
@@ -233,14 +235,15 @@ class _Cone:
         return self._columns.index(column)
 
     def _compute(self, eqn: JaxprEqn, item: Item) -> bool:
+        """Plans an equation as a step of the body, with its operands, and says whether it could."""
         if not (axes.is_itemwise(eqn) or eqn.primitive.name in _REARRANGES) or support.refusal_of(eqn):
             return False
         var, dims = item
+        if eqn.primitive.name == "reshape":
+            keeps_axes = _long(shape_of(var)) == _long(shape_of(eqn.invars[0]))
+            if not keeps_axes or eqn.params["dimensions"] is not None:
+                return False
         followed: list[list[Any]] = [[None] * len(shape_of(atom)) for atom in eqn.invars]
-        if eqn.primitive.name == "reshape" and _long(shape_of(var)) != _long(shape_of(eqn.invars[0])):
-            return False
-        if eqn.params.get("dimensions") is not None and eqn.primitive.name == "reshape":
-            return False
         for thread in self._context.threads(eqn):
             (place,) = thread.results
             for of_operand, axis in zip(followed, thread.operands, strict=True):

@@ -51,10 +51,15 @@ class Stage:
     by_ids: set[JaxprEqn]
     plain: list[Var]
 
+    @property
+    def results(self) -> list[Var]:
+        return [*(var for var, _ in self.stored), *(eqn.outvars[0] for eqn in self.ends)]
+
     @functools.cached_property
     def estimate(self) -> fusion.Estimate:
         ported = [var for var, axis in (*self.inputs, *self.stored) if axis is not None]
-        own = {var for eqn, thread in self.members.items() for var, axis in places(eqn, thread) if _is(var, axis)}
+        placed = [pair for eqn, thread in self.members.items() for pair in places(eqn, thread)]
+        own = {var for var, axis in placed if _has_axis(var, axis)}
         made = {var for eqn in self.members for var in eqn.outvars}
         kept_by_xla = {var for eqn in self.members for var in variables(fusion.stored_by_xla(eqn))}
         return fusion.Estimate(
@@ -66,7 +71,7 @@ class Stage:
         )
 
 
-def _is(var: Any, axis: int | None) -> bool:
+def _has_axis(var: Any, axis: int | None) -> bool:
     return isinstance(var, Var) and axis is not None
 
 
@@ -117,7 +122,7 @@ class Division:
 
     def _is_passed(self, atom: Any, axis: int | None) -> bool:
         """Whether each element can hand its own part of an array from one member to the next."""
-        return _is(atom, axis) and self._axes.get(atom) == axis
+        return _has_axis(atom, axis) and self._axes.get(atom) == axis
 
     def _read_from_memory(self, eqn: JaxprEqn) -> Iterable[Var]:
         if eqn not in self._members:

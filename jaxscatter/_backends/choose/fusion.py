@@ -269,7 +269,7 @@ class Rule:
             if part.ends:
                 return result_items < _LAYER_SIDE**2 // 4
             weights = [shape for shape, is_shared in zip(part.shapes, part.is_shared, strict=False) if is_shared]
-            is_layer = any(sorted(shape)[-2:][0] >= _LAYER_SIDE for shape in weights if len(shape) > 1)
+            is_layer = any(sorted(shape)[-2] >= _LAYER_SIDE for shape in weights if len(shape) > 1)
             is_dense = sorted([rows, summed, columns])[1] >= work.DENSE_SIDE
             return part.is_sparse or not (is_layer or is_dense)
         if name.startswith("reduce_") and part.ends:
