@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -15,15 +15,29 @@ from jax.interpreters.xla import apply_primitive
 
 from jaxscatter._backends.choose import ordering as choose
 from jaxscatter._backends.cpu import scan as cpu_scan
+from jaxscatter._backends.environment import Environment
+from jaxscatter._backends.gpu import scan as gpu_scan
 from jaxscatter._backends.xla import scans as xla_scans
 from jaxscatter._core import compat, jaxprs, keys, repeats
 from jaxscatter._core.jaxprs import pick
 from jaxscatter._core.scans import Scan, ScanOperands
 from jaxscatter._primitives import lowering, sharding
 from jaxscatter._primitives.primitive import varying_together
+from pallas_kernels.launch import Target
+
+BackEnd = Callable[[Scan, ScanOperands], list[Array]]
 
 
-def _execute(implementation: str, scan: Scan, *args: Array) -> list[Array]:
+def _back_end(implementation: str, environment: Environment) -> BackEnd:
+    if implementation == "native":
+        return cpu_scan.run
+    if implementation == "xla":
+        return xla_scans.execute
+    target = Target(environment.cards.sm, interpret=implementation == "interpret")
+    return functools.partial(gpu_scan.run, target=target)
+
+
+def _execute(run: BackEnd, scan: Scan, *args: Array) -> list[Array]:
     """Runs a scan on one device, with its axes merged into the three that a back end takes."""
     operands = scan.operands(args)
     batches, elements, columns = scan.sizes(operands)
@@ -32,12 +46,11 @@ def _execute(implementation: str, scan: Scan, *args: Array) -> list[Array]:
         ids=keys.narrowed(operands.ids, scan.bound).reshape(batches, elements),
         leaves=[x.reshape(batches, elements, columns, *block.shape) for x, block in pairs],
     )
-    run = cpu_scan.run if implementation == "native" else xla_scans.execute
     return [x.reshape(leaf.shape) for x, leaf in zip(run(scan, merged), pick(operands.leaves, scan.gives), strict=True)]
 
 
 def in_plain_jax(*args: Array, scan: Scan) -> list[Array]:
-    return _execute("xla", scan, *args)
+    return _execute(xla_scans.execute, scan, *args)
 
 
 scan_p = jaxprs.Defined("jaxscatter_scan", in_plain_jax)
@@ -109,10 +122,11 @@ def _lower(ctx: Any, *args: Any, scan: Scan) -> Sequence[Any]:
     specs = _specs(scan, avals)
     with jax.enable_x64(True):
         choice = choose.of_scan(scan, avals, environment)
+    choices = [choice, choose.schedule_of_scan(choice.name, scan)]
     lowering.note(
-        lambda: lowering.describe(scan.name, ctx.avals_out, [choice], sharding.moved(ctx.avals_in, specs.flat()))
+        lambda: lowering.describe(scan.name, ctx.avals_out, choices, sharding.moved(ctx.avals_in, specs.flat()))
     )
-    function = functools.partial(_execute, choice.name, scan)
+    function = functools.partial(_execute, _back_end(choice.name, environment), scan)
     return lowering.lower_by_parts(function, ctx, args, environment, specs.flat(), specs.leaves[0])
 
 

@@ -14,6 +14,7 @@ from jaxscatter._backends.cpu import recall
 from jaxscatter._backends.environment import Cards, Environment
 from jaxscatter._backends.gpu import first_contact, local_memory
 from jaxscatter._core.program import Operands, Program
+from jaxscatter._scalarize.ir import Region
 from jaxscatter._scalarize.scalars import Unsupported
 
 # The driver reserves a kernel's local memory for every thread that the card can hold, outside JAX's pool, and keeps it.
@@ -148,9 +149,15 @@ def _unsupported(program: Program, operands: Operands, wanted: str) -> str | Non
         return str(error) if error.located else f"an operand or a result: {error}"
     # Whoever names the GPU kernels may have a card with room for more.
     if wanted == "pallas" and program.options.implementation is None:
-        needed = local_memory.local_bytes(element)
-        if needed > _LOCAL_BYTES:
-            return f"its local memory: about {needed} bytes in each GPU thread, where the limit is {_LOCAL_BYTES}"
-        if element.values.size() > _GPU_OPERATIONS:
-            return f"its length: over {_GPU_OPERATIONS} scalar operations, which is the limit on a GPU"
+        return too_large_for_a_card(element.values)
+    return None
+
+
+def too_large_for_a_card(function: Region) -> str | None:
+    """What of some scalar code is more than a GPU thread should be given."""
+    needed = local_memory.local_bytes(function)
+    if needed > _LOCAL_BYTES:
+        return f"its local memory: about {needed} bytes in each GPU thread, where the limit is {_LOCAL_BYTES}"
+    if function.size() > _GPU_OPERATIONS:
+        return f"its length: over {_GPU_OPERATIONS} scalar operations, which is the limit on a GPU"
     return None

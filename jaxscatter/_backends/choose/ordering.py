@@ -13,6 +13,7 @@ from jaxscatter._backends.choose.implementations import (
     cannot_serve,
     environment_obstacle,
     self_test_verdict,
+    too_large_for_a_card,
 )
 from jaxscatter._backends.cpu import jit
 from jaxscatter._backends.cpu import scan as cpu_scan
@@ -60,10 +61,19 @@ def of_scan(scan: Scan, operands: ScanOperands, environment: Environment) -> Cho
 
 def _unsupported(scan: Scan, wanted: str) -> str | None:
     try:
-        combining.build(cpu_scan.step_of(scan).combine if wanted == "native" else scan.combine)
+        combiner = combining.build(cpu_scan.step_of(scan).combine if wanted == "native" else scan.combine)
     except Unsupported as error:
         return str(error)
+    if wanted == "pallas" and scan.options.implementation is None:
+        return too_large_for_a_card(combiner.function)
     return None
+
+
+def schedule_of_scan(implementation: str, scan: Scan) -> Choice | None:
+    """The schedule of a scan on a GPU, which has only one."""
+    if implementation not in ("pallas", "interpret"):
+        return None
+    return Choice("scan", "in the order of the Segments" if scan.grouped else "after a sort, unless the ids ascend")
 
 
 def _are_too_many(counts: Sequence[Any]) -> bool:

@@ -22,14 +22,14 @@ from pallas_kernels.kernels import blocks, combining
 from pallas_kernels.thread import Scalar
 
 
-def _paired(x: Any) -> Array:
+def paired(x: Any) -> Array:
     """`x` as real numbers: a complex array gains a last axis of two."""
     return jnp.stack([x.real, x.imag], -1) if x.dtype.kind == "c" else x
 
 
 def inputs(element: Element, operands: Operands) -> list[Array]:
     """The arrays that an element reads, in the order that its loads number them."""
-    return [_paired(x) for x in (*operands.ids, *operands.inputs, *element.tables[::-1])]
+    return [paired(x) for x in (*operands.ids, *operands.inputs, *element.tables[::-1])]
 
 
 def output(element: Element, operands: Operands, number: int) -> Any:
@@ -39,11 +39,11 @@ def output(element: Element, operands: Operands, number: int) -> Any:
     access = layout.outputs[number]
     initial = operands.initials[number]
     if layout.accumulates(number):
-        return _paired(_accumulator(spec, initial))
+        return paired(_accumulator(spec, initial))
     if initial is not None:
-        return _paired(initial)
+        return paired(initial)
     if not access.dense:
-        return _paired(jnp.zeros(spec.shape, spec.dtype))
+        return paired(jnp.zeros(spec.shape, spec.dtype))
     shape = spec.shape if access.parts == 1 else (*spec.shape, access.parts)
     return jax.ShapeDtypeStruct(shape, access.dtype)
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from jaxscatter._scalarize import passes
-from jaxscatter._scalarize.element import Element
 from jaxscatter._scalarize.ir import Node, Region
 
 _REGISTER_BYTES = 4
@@ -12,10 +11,10 @@ _REGISTERS = 255
 _SLACK = 2
 
 
-def local_bytes(element: Element) -> int:
+def local_bytes(function: Region) -> int:
     """Estimates a thread's local memory: its arrays, and the scalars that it holds at once beyond its registers."""
-    spilled = _SLACK * _most_held(element.values, set()) - _REGISTERS * _REGISTER_BYTES
-    return passes.scratch_bytes(element.values) + max(spilled, 0)
+    spilled = _SLACK * _most_held(function, set()) - _REGISTERS * _REGISTER_BYTES
+    return passes.scratch_bytes(function) + max(spilled, 0)
 
 
 def _bytes(node: Node) -> int:
