@@ -10,11 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from benchmarks import libraries
 from benchmarks.race import Case, Race
 
 # The examples are scripts, which import their neighbours by name.
 sys.path.append(str(Path(__file__).parents[1] / "examples"))
 
+import dynamics
 import embeddings
 from embeddings import Batch, Model
 
@@ -52,6 +54,38 @@ def adagrad(rows: int = 2_000_000, batch_size: int = 4096) -> Race:
     )
 
 
+def neighbour_list(cells: int = 10, reach: float = 3.0) -> Race:
+    """The rebuild of `examples/dynamics.py` against jax-md's `update`, with the room that jax-md allocates.
+
+    The atoms have the density of a Lennard-Jones liquid, and `reach` is jax-md's default cutoff and skin for one.
+    """
+    from jax_md import partition, space
+
+    positions, side = libraries.face_centred(cells, spacing=1.68)
+    count = len(positions)
+    displacement, _ = space.periodic(side)
+    # With no skin of its own, `update` always rebuilds.
+    lists = partition.neighbor_list(displacement, side, reach, dr_threshold=0.0, format=partition.OrderedSparse)
+    allocated = lists.allocate(jnp.asarray(positions))
+    box = np.full(3, side, np.float32)
+    grid = dynamics.cell_grid(box, reach)
+    room = dynamics.Room(in_a_cell=allocated.cell_list_capacity, pairs=allocated.max_occupancy)
+
+    def adjacency(pairs: Array) -> Array:
+        """How often each pair is listed, either way round. Our padding is -1, and jax-md's is `count`."""
+        listed = jnp.zeros((count, count)).at[*pairs.T].add(1, mode="drop", wrap_negative_indices=False)
+        return listed + listed.T
+
+    return Race(
+        args=(positions,),
+        ours=lambda positions: dynamics.list_pairs(positions, box, reach=reach, grid=grid, room=room)[0],
+        stock=lambda positions: allocated.update(positions).idx.T,
+        invariant=adjacency,
+        tolerance=0,
+    )
+
+
 CASES = [
     Case("composed: Adagrad step, 4,096 pairs in a table of 2M × 64", adagrad, cpu=10),
+    Case("composed: neighbour list of 4,000 atoms, against jax-md", neighbour_list, cpu=10, needs="jax_md"),
 ]

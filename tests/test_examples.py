@@ -13,9 +13,12 @@ pytest.importorskip("tqdm")  # `./run gpu` collects this module too, and install
 pytest.importorskip("matplotlib")
 pytest.importorskip("optax")
 
+from scipy.spatial import KDTree
+
 import _graphs
 import _meshes
 import _molecules
+import dynamics
 import elastic
 import embeddings
 import gcn
@@ -117,6 +120,31 @@ def test_pair_forces_are_the_dense_formula(tmp_path):
     assert_close(pair_forces.from_neighbours(pair_forces.with_parameters(atoms), neighbours, atoms.box), expected, 1e-4)
 
 
+def test_the_cell_list_finds_the_pairs_of_a_tree_and_notices_an_overflow(random):
+    box = np.array([9.5, 12.5, 16], np.float32)
+    grid = dynamics.cell_grid(box, 3.0)
+    room = dynamics.Room(in_a_cell=12, pairs=1000)
+    # Most of the atoms are outside the box.
+    positions = (box * random.uniform(-1, 2, (150, 3))).astype(np.float32)
+    expected = sorted(KDTree(positions % box, boxsize=box).query_pairs(3.0))
+    pairs, needed = jax.device_get(dynamics.list_pairs(positions, box, reach=3.0, grid=grid, room=room))
+    assert sorted(map(tuple, np.sort(pairs[: needed.pairs]))) == expected and (pairs[needed.pairs :] == -1).all()
+    assert needed.in_a_cell == np.histogramdd(positions % box, grid, [(0, side) for side in box])[0].max()
+    _, needed = dynamics.list_pairs(positions % 1, box, reach=3.0, grid=grid, room=room)
+    assert needed.in_a_cell == 150 and needed.pairs > 0
+
+
+@pytest.mark.slow
+def test_dynamics_reports_an_overflow_and_then_runs_as_with_room(capsys):
+    atoms = _molecules.generate(side=7)
+    roomy = dynamics.simulate(atoms, stretches=4, margin=3)
+    assert "Overflow" not in capsys.readouterr().out
+    cramped = dynamics.simulate(atoms, stretches=4, margin=0.5)
+    assert "Overflow" in capsys.readouterr().out
+    assert_close(cramped, roomy, 1e-4, scale=roomy.max())
+    assert np.abs(dynamics.drift(roomy)).max() < dynamics.TOLERANCE < np.ptp(roomy[:, 1]) / roomy[:, 1].mean() / 10
+
+
 def test_the_hash_grid_spreads_each_sample_once_over_each_level():
     points = np.array([[0.3, 0.55], [0.9, 0.1]], np.float32)
     coverage = np.asarray(jax.jit(js.map(hash_grid.corners, js.keyed((hash_grid.LEVELS, hash_grid.ROWS))))(points))
@@ -166,7 +194,9 @@ def test_the_embeddings_learn_the_kinds_without_a_copy_of_the_table(random):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("example", "name"), [(elastic, "spot_mesh.npz"), (pair_forces, "villin_water.npz")])
+@pytest.mark.parametrize(
+    ("example", "name"), [(elastic, "spot_mesh.npz"), (pair_forces, "villin_water.npz"), (dynamics, "villin_water.npz")]
+)
 @pytest.mark.parametrize("real", [False, True])
 def test_a_simulation_as_a_script(tmp_path, real_data, example, name, real):
     data = [f"--data={real_data(name)}"] if real else []
