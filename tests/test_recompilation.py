@@ -83,6 +83,9 @@ STATISTICS = [
     "log_softmax",
     "logsumexp",
     "normalize",
+    "cumsum",
+    "cumprod",
+    "cummax",
 ]
 OPS = ["sum", "prod", "max", "min", "set"]
 OPERATIONS = {
@@ -95,6 +98,12 @@ OPERATIONS = {
     "solve": lambda x: js.linalg.solve(_matrices(x), _matrices(x * x)),
     "mm": lambda x: js.linalg.mm(_matrices(x), _matrices(x)),
     "mv": lambda x: js.linalg.mv(_matrices(x), x[:3]),
+    "median": _by_segment("median", fill_value=0),
+    "top_k": _by_segment("top_k", k=1),
+    "scan": lambda x: js.segment_scan(lambda a, b: a * b + a + b, x, IDS, 3, identity=0),
+    "reduce": lambda x: js.segment_reduce(lambda a, b: a * b + a + b, x, IDS, 3, identity=0),
+    "dense": lambda x: js.from_dense(js.to_dense(x, IDS, 3, size=2)[0], IDS),
+    "compact": lambda x: js.compact(IDS > 0, x, size=2),
     "gather": lambda x: js.gather(x, IDS),
     "gather_along_axis": lambda x: js.gather_along_axis(x, IDS[:, None], 0),
     "scatter_along_axis": lambda x: js.scatter_along_axis(x, IDS[:, None], x, 0, "max"),
@@ -140,7 +149,7 @@ def test_a_compilation_is_noticed():
     assert len(names) == 1
 
 
-@pytest.mark.parametrize("name", ["max", "prod", "scatter set", "softmax", "while_loop"])
+@pytest.mark.parametrize("name", ["max", "prod", "scatter set", "softmax", "while_loop", "scan"])
 def test_a_repeated_gradient_compiles_nothing(name):
     assert _compiled_again(name, "grad") == []
 

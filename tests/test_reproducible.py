@@ -119,7 +119,7 @@ def test_deterministic_results_repeat(implementation, random):
 
 
 def test_plain_lax_sorts_where_its_scatter_is_atomic(random, monkeypatch):
-    monkeypatch.setattr(lowering, "_environment", lambda *_: Environment(platform="tpu"))
+    monkeypatch.setattr(lowering, "environment_of", lambda *_: Environment(platform="tpu"))
     x, ids = values(random, (300, 3)), padded_ids(random, 300, 40)
     with js.options(deterministic=True):
         assert_close(jit_once(_work)(x, ids), _expected(x, ids), scale=1)

@@ -67,7 +67,7 @@ def runs(monkeypatch):
 def stand_in(monkeypatch, runs, clear_caches):
     """Makes lowerings take the last CPU device for a card, and interprets its kernels."""
     device = jax.devices("cpu")[-1]
-    environment_of = lowering._environment
+    environment_of = lowering.environment_of
 
     def environment(ctx, mesh):
         return dataclasses.replace(environment_of(ctx, mesh), platform="cuda", cards=Cards(real=device))
@@ -75,7 +75,7 @@ def stand_in(monkeypatch, runs, clear_caches):
     def interpreted(sm, interpret=False):
         return Target(sm, interpret=True)
 
-    monkeypatch.setattr(lowering, "_environment", environment)
+    monkeypatch.setattr(lowering, "environment_of", environment)
     monkeypatch.setattr(lowering, "Target", interpreted)
     monkeypatch.setattr(first_contact, "Target", interpreted)
     with jax.default_device(jax.devices("cpu")[0]):

@@ -121,16 +121,6 @@ def ids(x: Any, name: str, bound: int | None = None) -> Array:
     return x
 
 
-def exact_ids(x: Any, name: str) -> Array:
-    """Converts ids that have no bound, so that none may be changed to fit JAX's types."""
-    converted = ids(x, name)
-    if not isinstance(x, jax.Array | View) and all(map(is_concrete, jax.tree.leaves(x))):
-        given = np.ma.filled(np.ma.asarray(x, dtype=None if isinstance(x, np.ndarray) else object), 0)
-        if given.size and given.max() > np.iinfo(converted.dtype).max:
-            raise ValueError(f"{name} holds {given.max()}, which {converted.dtype} cannot; turn on jax_enable_x64")
-    return converted
-
-
 def size(x: Any, name: str) -> int:
     """Checks a static size that is not negative. It may be symbolic."""
     if jax.export.is_symbolic_dim(x):

@@ -16,7 +16,7 @@ import numpy as np
 from jax import Array, ShapeDtypeStruct, lax
 from jax.extend.core import ClosedJaxpr
 
-from jaxscatter._core import jaxprs, repeats
+from jaxscatter._core import compat, jaxprs, repeats
 from jaxscatter._core.dtypes import BOOL, is_inexact, widened
 from jaxscatter._core.jaxprs import aval_of, pick
 from jaxscatter._core.program import Options, Shape
@@ -43,6 +43,7 @@ class Combination:
             raise TypeError(f"combine is {combine!r}; pass a function of the earlier and the later value")
         self._index = index
         self._options = options
+        self._tree: Any
         given, self._tree = jax.tree.flatten(data, is_leaf=checks.is_array_like)
         if not given:
             raise ValueError("data has no arrays; pass an array, or a pytree of arrays")
@@ -50,8 +51,7 @@ class Combination:
         self._leaves = [x.astype(widened(x.dtype)) for x in arrays]
         rows = [ShapeDtypeStruct(x.shape[index.ids.ndim :], x.dtype) for x in self._leaves]
         self._body = self._trace(combine, rows)
-        with jax.ensure_compile_time_eval():
-            self.identities = list(map(_checked_identity, self._identity_leaves(identity), arrays, rows))
+        self.identities = list(map(_checked_identity, self._identity_leaves(identity), arrays, rows))
         _check_neutral(self._body, self.identities)
 
     def results(self, leaves: Sequence[Array]) -> Any:
@@ -72,7 +72,7 @@ class Combination:
         def flat(*args: Array) -> list[Array]:
             earlier, later = jaxprs.split(args, len(rows))
             results, tree = jax.tree.flatten(combine(self.results(earlier), self.results(later)))
-            if tree != self._tree:
+            if self._tree != tree:
                 raise TypeError(f"combine gives {tree}, but data has {self._tree}; return what it takes")
             return list(map(_checked_result, results, rows))
 
@@ -100,7 +100,7 @@ class Combination:
         scan = Scan(
             name=name,
             bound=index.bound,
-            combine=jaxprs.trace(step, [*types, *types]),
+            combine=_recognised(jaxprs.trace(step, [*types, *types])),
             identity=tuple(np.zeros(x.shape, x.dtype).tobytes() for x in types),
             kind=Kind.ANY,
             exclusive=exclusive,
@@ -116,6 +116,12 @@ class Combination:
         return seen, [x.astype(like.dtype) for x, like in zip(results, self.identities, strict=False)]
 
 
+def _recognised(combine: ClosedJaxpr) -> ClosedJaxpr:
+    """The first trace like this one, so that an eager derivative compiles once. Custom rules cannot be compared."""
+    has_rules = any(eqn.primitive.name.startswith("custom_") for eqn in jaxprs.equations(combine))
+    return combine if has_rules else repeats.first_like(combine)
+
+
 def _checked_result(x: Any, row: ShapeDtypeStruct) -> Array:
     x = jnp.asarray(x)
     if x.shape != row.shape or (widened(x.dtype) != row.dtype and not jax.typeof(x).weak_type):
@@ -128,20 +134,23 @@ def _checked_result(x: Any, row: ShapeDtypeStruct) -> Array:
 def _checked_identity(identity: Any, data: Array, row: ShapeDtypeStruct) -> Array:
     if identity is None:
         raise TypeError("identity is None; pass the value that combine leaves without effect")
-    if checks.is_concrete(identity) and np.ndim(identity) == 0:
+    if checks.is_concrete(identity) and not isinstance(identity, list | tuple) and np.ndim(identity) == 0:
         identity = checks.fill(identity, data.dtype, "identity").value
-    identity = checks.array(identity, "identity")
+    is_known = all(map(checks.is_concrete, jax.tree.leaves(identity)))
+    library: Any = np if is_known else jnp
+    identity = library.asarray(identity)
+    checks.check_dtype(identity, "identity")
     if not checks.broadcasts_to(identity.shape, row.shape):
         raise ValueError(f"identity has shape {identity.shape}, but a row of data has {row.shape}; give one row")
     checks.holds(data.dtype, "data", identity, "identity", SUM)
-    return jnp.broadcast_to(identity.astype(data.dtype), row.shape)
+    return library.broadcast_to(identity.astype(data.dtype), row.shape)
 
 
 def _check_neutral(body: ClosedJaxpr, identities: Sequence[Array]) -> None:
     """Refuses what cannot be an identity for any data: it changes under `combine`, or it swallows other values."""
-    if not all(map(checks.is_concrete, [*body.consts, *identities])):
+    if not all(map(checks.is_concrete, [*body.consts, *identities])) or not any(x.size for x in identities):
         return
-    with jax.ensure_compile_time_eval():
+    with jax.core.eval_context(), compat.one_device(), jax.default_device(None):
         rows = [x.astype(widened(x.dtype)) for x in identities]
         is_kept, swallows = jax.device_get(_probe(repeats.first_like(body), rows))
     if not is_kept:

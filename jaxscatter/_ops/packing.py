@@ -135,7 +135,7 @@ def unique(ids: Any, *, size: int, **options: Unpack[OptionKeywords]) -> tuple[A
     several = ids if isinstance(ids, tuple) else (ids,)
     if not several:
         raise ValueError("ids is an empty tuple; pass integers, or a tuple of them")
-    checked = [checks.exact_ids(x.ids if isinstance(x, Segments) else x, "ids") for x in several]
+    checked = [checks.ids(x.ids if isinstance(x, Segments) else x, "ids") for x in several]
     shape = checks.common_shape(**{f"ids[{number}]": x.shape for number, x in enumerate(checked)})
     columns = [jnp.broadcast_to(replicated(x), shape).reshape(-1) for x in checked]
     is_good = functools.reduce(jnp.logical_and, [x >= 0 for x in columns])
@@ -143,7 +143,7 @@ def unique(ids: Any, *, size: int, **options: Unpack[OptionKeywords]) -> tuple[A
 
     # The good ids are one run, which is sorted by the last of a tuple first.
     order, good = ordering.select("unique", is_good, total, resolved)
-    offsets = jnp.stack([jnp.zeros_like(good), good])
+    offsets = good * lax.iota(good.dtype, 2)
     for column in reversed(columns):
         order = ordering.sort_within("unique", sort_keys(column)[:, None], Grouping(order, offsets), resolved)[:, 0]
     places = lax.iota(order.dtype, total)

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,13 +19,15 @@ from jax.extend.core import ClosedJaxpr
 from jax.flatten_util import ravel_pytree
 from jax.interpreters import ad
 
-from jaxscatter._core import jaxprs, keys
+from jaxscatter._core import compat, jaxprs, keys
 from jaxscatter._core.dtypes import is_inexact, part_type
 from jaxscatter._core.jaxprs import merge, omit, pick
-from jaxscatter._core.program import Grouping, Options
+from jaxscatter._core.program import Dims, Grouping, Ids, Input, Operands, Options, Output, Program, along
 from jaxscatter._core.reductions import Reduction
 from jaxscatter._core.scans import Kind, Scan, ScanOperands
+from jaxscatter._primitives import primitive
 from jaxscatter._primitives.primitive import is_given, jvp_of, zero_tangent
+from jaxscatter._primitives.rewrites import restrict
 from jaxscatter._primitives.scan import bind, in_plain_jax, scan_p
 
 # `a` has the square of this many items for each element. Past that, JAX differentiates the scan's own formula.
@@ -103,11 +105,15 @@ def _composition(size: int, dtype: np.dtype) -> ClosedJaxpr:
         return jaxprs.trace(_compose, [ShapeDtypeStruct((size, size), dtype), ShapeDtypeStruct((size,), dtype)] * 2)
 
 
+def _of_gradient(scan: Scan) -> str:
+    return scan.name.removesuffix(" gradient") + " gradient"
+
+
 def _recur(scan: Scan, operands: ScanOperands, a: Array, b: Array) -> Array:
     """The state before each element, if that turns `s` into `a @ s + b` and each segment starts from zero."""
     size = b.shape[-1]
     affine = scan.replace(
-        name=scan.name.removesuffix(" gradient") + " gradient",
+        name=_of_gradient(scan),
         combine=_composition(size, b.dtype),
         identity=(np.eye(size, dtype=b.dtype).tobytes(), np.zeros(size, b.dtype).tobytes()),
         kind=Kind.AFFINE,
@@ -143,18 +149,14 @@ def _of_recurrence(scan: Scan, operands: ScanOperands, dots: Sequence[Any], stat
     return _recur(scan, operands, a, functools.reduce(jnp.add, terms))
 
 
-def _without_padding(scan: Scan, operands: ScanOperands, x: Array, fill: Any) -> Array:
-    is_good = keys.in_range(operands.ids, scan.bound)
-    return jnp.where(lax.expand_dims(is_good, range(is_good.ndim, x.ndim)), x, fill)
-
-
 def _of_extreme(scan: Scan, operands: ScanOperands, dot: Array) -> Array:
     """The tangent of a running max or min: the values so far that equal it share it equally."""
     x = lax.stop_gradient(operands.leaves[0])
     (before,) = bind(scan.replace(exclusive=True), operands._replace(leaves=[x]))
-    (after,) = jaxprs.run(scan.combine, before, x)
+    (after,) = bind(scan.replace(exclusive=False), operands._replace(leaves=[x]))
     stays = (before == after) | (before != before)
-    ties = _without_padding(scan, operands, (x == after) | (x != x), False)
+    is_good = lax.expand_dims(keys.in_range(operands.ids, scan.bound), range(operands.ids.ndim, x.ndim))
+    ties = is_good & ((x == after) | (x != x))
 
     def over_ties(terms: Array) -> Array:
         own = jnp.where(ties, terms, 0)
@@ -164,37 +166,89 @@ def _of_extreme(scan: Scan, operands: ScanOperands, dot: Array) -> Array:
     return over_ties(dot) / jnp.maximum(over_ties(jnp.ones_like(x)), 1)
 
 
+class _Derivatives(NamedTuple):
+    """The derivatives of a `combine`, with all the floats of a side as one vector.
+
+    Attributes:
+        in_earlier: takes the arguments, and gives the matrix `a`.
+        in_later: takes them and the tangents of the later floats, and gives the vector `b`.
+        apart: takes a vector, and gives the blocks that it is made of.
+    """
+
+    in_earlier: ClosedJaxpr
+    in_later: ClosedJaxpr
+    apart: ClosedJaxpr
+
+
+@jaxprs.per_body
+def _derivatives(combine: ClosedJaxpr) -> _Derivatives:
+    blocks = combine.out_avals
+    are_floats = [is_inexact(block.dtype) for block in blocks]
+
+    def combined(args: Sequence[Array], state: Array, floats: Sequence[Array]) -> Array:
+        before, own = jaxprs.split(args, len(blocks))
+        earlier = merge(are_floats, unravel(state), omit(before, are_floats))
+        later = merge(are_floats, floats, omit(own, are_floats))
+        return ravel_pytree(pick(jaxprs.run(combine, *earlier, *later), are_floats))[0]
+
+    def sides(args: Sequence[Array]) -> tuple[Array, list[Array]]:
+        before, own = jaxprs.split(args, len(blocks))
+        return ravel_pytree(pick(before, are_floats))[0], list(pick(own, are_floats))
+
+    def in_earlier(*args: Array) -> Array:
+        return jax.jacfwd(functools.partial(combined, args))(*sides(args))
+
+    def in_later(*flat: Array) -> Array:
+        args, moves = jaxprs.split(flat, 2 * len(blocks))
+        state, floats = sides(args)
+        return jax.jvp(functools.partial(combined, args, state), [floats], [moves])[1]
+
+    with compat.one_device(), jax.numpy_dtype_promotion("standard"):
+        vector, unravel = ravel_pytree([np.zeros(block.shape, block.dtype) for block in pick(blocks, are_floats)])
+        return _Derivatives(
+            in_earlier=jaxprs.trace(in_earlier, combine.in_avals),
+            in_later=jaxprs.trace(in_later, [*combine.in_avals, *pick(blocks, are_floats)]),
+            apart=jaxprs.trace(unravel, [vector]),
+        )
+
+
+def _at_each_item(scan: Scan, operands: ScanOperands, body: ClosedJaxpr, arrays: Sequence[Array]) -> list[Array]:
+    """Applies a function of blocks to arrays that are laid out as leaves are.
+
+    Padding is skipped, and gets zeros. It may hold NaN, which a cotangent of zero would not undo.
+    """
+    grid = operands.leaves[0].shape[: operands.ids.ndim + scan.row_axes]
+
+    def dims(block: Any) -> Dims:
+        return (*along(range(len(grid))), *[None] * block.ndim)
+
+    program = Program(
+        name=_of_gradient(scan),
+        grid=grid,
+        row_axes=None,
+        ids=(Ids(dims=along(range(operands.ids.ndim)), bound=scan.bound),),
+        inputs=tuple(Input(dims(block)) for block in body.in_avals),
+        outputs=tuple(Output(dims=dims(x), shape=(*grid, *x.shape), dtype=x.dtype) for x in body.out_avals),
+        guards=((0,),),
+        body=body,
+        options=scan.options,
+    )
+    initials = (None,) * len(program.outputs)
+    given = Operands(ids=(operands.ids,), groupings=(None,), inputs=tuple(arrays), initials=initials)
+    return primitive.bind(*restrict(program, given, [True] * len(initials)))
+
+
 def _of_any(scan: Scan, operands: ScanOperands, dots: Sequence[Any]) -> list[Array | None]:
     """The tangent of each leaf's result, or None for one that is no float."""
-    blocks = scan.combine.out_avals
-    are_floats = [is_inexact(block.dtype) for block in blocks]
-    before = bind(scan.replace(exclusive=True, gives=(True,) * len(blocks)), operands)
-    # Padding may hold NaN, and a cotangent of zero would not undo that.
-    leaves = [_without_padding(scan, operands, *pair) for pair in zip(operands.leaves, scan.identities(), strict=True)]
-    moves = [_without_padding(scan, operands, ad.instantiate_zeros(dot), 0) for dot in pick(dots, are_floats)]
-    _, unravel = ravel_pytree([np.zeros(block.shape, block.dtype) for block in pick(blocks, are_floats)])
-
-    def derivatives(before: list[Array], own: list[Array], moves: list[Array]) -> tuple[Array, Array]:
-        def combined(state: Array, floats: Sequence[Array]) -> Array:
-            earlier = merge(are_floats, unravel(state), omit(before, are_floats))
-            later = merge(are_floats, floats, omit(own, are_floats))
-            return ravel_pytree(pick(jaxprs.run(scan.combine, *earlier, *later), are_floats))[0]
-
-        state, _ = ravel_pytree(pick(before, are_floats))
-        floats = list(pick(own, are_floats))
-        _, b = jax.jvp(functools.partial(combined, state), [floats], [moves])
-        return jax.jacfwd(combined)(state, floats), b
-
-    def everywhere(function: Callable[..., Any]) -> Callable[..., Any]:
-        for _ in range(operands.ids.ndim + scan.row_axes):
-            function = jax.vmap(function)
-        return function
-
-    with jax.numpy_dtype_promotion("standard"):
-        a, b = everywhere(derivatives)(before, leaves, moves)
+    are_floats = [is_inexact(block.dtype) for block in scan.combine.out_avals]
+    before = bind(scan.replace(exclusive=True, gives=(True,) * len(are_floats)), operands)
+    moves = [ad.instantiate_zeros(dot) for dot in pick(dots, are_floats)]
+    derivatives = _derivatives(scan.combine)
+    (a,) = _at_each_item(scan, operands, derivatives.in_earlier, [*before, *operands.leaves])
+    (b,) = _at_each_item(scan, operands, derivatives.in_later, [*before, *operands.leaves, *moves])
     state = _recur(scan, operands, a, b)
-    changes = everywhere(unravel)(state if scan.exclusive else _times(a, state) + b)
-    return list(merge(are_floats, changes, [None] * len(blocks)))
+    changes = _at_each_item(scan, operands, derivatives.apart, [state if scan.exclusive else _times(a, state) + b])
+    return list(merge(are_floats, changes, [None] * len(are_floats)))
 
 
 def _transpose(cotangents: Sequence[Any], *args: Any, scan: Scan) -> list[Any]:

@@ -38,20 +38,21 @@ def spread(offsets: Array, count: int) -> tuple[Array, Array]:
             highest.set(kernel.max(highest.get(), given[run]))
             ascending[run] = highest.get()
     for task in kernel.phase(min(task_count(count / 2), machine.threads())):
-        start, stop = task.share(total)
-        place = Variable(kernel, start)
-        following = Variable(
-            kernel, kernel.search(runs, lambda run, start=start: ascending[run].convert(INT64) > start)
-        )
-        with kernel.repeat(lambda place=place, stop=stop: place.get() < stop):
-            run = following.get()
-            offset = ascending[kernel.min(run, runs - 1)].convert(INT64)
-            end = (run < runs).select(kernel.min(offset, stop), stop)
-            _fill(kernel, ids, (run - 1).convert(INT32), place.get(), end, limit=stop)
-            place.set(end)
-            following.set(run + 1)
+        _spread_over(kernel, ids, ascending, runs, *task.share(total))
     ids_array, offsets_array = jit.call(kernel, {})
     return ids_array, offsets_array
+
+
+def _spread_over(kernel: Kernel, ids: Pointer, offsets: Pointer, runs: Value, start: Value, stop: Value) -> None:
+    place = Variable(kernel, start)
+    following = Variable(kernel, kernel.search(runs, lambda run: offsets[run].convert(INT64) > start))
+    with kernel.repeat(lambda: place.get() < stop):
+        run = following.get()
+        offset = offsets[kernel.min(run, runs - 1)].convert(INT64)
+        end = (run < runs).select(kernel.min(offset, stop), stop)
+        _fill(kernel, ids, (run - 1).convert(INT32), place.get(), end, limit=stop)
+        place.set(end)
+        following.set(run + 1)
 
 
 def _fill(kernel: Kernel, array: Pointer, value: Value, start: Value, stop: Value, limit: Value) -> None:

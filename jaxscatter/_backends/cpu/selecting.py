@@ -7,7 +7,8 @@ from jax import Array
 from jaxscatter._backends.cpu import jit, machine
 from jaxscatter._backends.cpu.builder import Kernel
 from jaxscatter._backends.cpu.frame import task_count
-from jaxscatter._backends.cpu.pointers import Variable
+from jaxscatter._backends.cpu.pointers import Pointer, Variable
+from jaxscatter._backends.cpu.values import Value
 from jaxscatter._core.dtypes import INT32, INT64
 
 _LANES = 32
@@ -39,14 +40,8 @@ def select(keep: Array, size: int) -> tuple[Array, Array]:
         for earlier in kernel.range(0, task.number):
             place.set(place.get() + counts[earlier])
         end = place.get() + counts[task.number]
-        limit = kernel.min(end, room)
         start, _ = task.share(total, _LANES)
-        element = Variable(kernel, start)
-        # Every element is written, and one that is not kept is overwritten by the next. So no branch is mispredicted.
-        with kernel.repeat(lambda place=place, limit=limit: place.get() < limit):
-            elements[place.get()] = element.get()
-            place.set(place.get() + mask[element.get()].convert(INT64))
-            element.set(element.get() + 1)
+        _list(kernel, mask, start, elements, place, limit=kernel.min(end, room))
         with kernel.when(task.number.eq(task.count - 1)):
             count[0] = end
             for i in kernel.range(end, room):
@@ -54,3 +49,13 @@ def select(keep: Array, size: int) -> tuple[Array, Array]:
 
     selected, kept_in_all, _ = jit.call(kernel, {})
     return selected, kept_in_all
+
+
+def _list(kernel: Kernel, mask: Pointer, start: Value, elements: Pointer, place: Variable, limit: Value) -> None:
+    """Lists kept elements from `start` on, until the places up to `limit` are filled."""
+    element = Variable(kernel, start)
+    # Every element is written, and one that is not kept is overwritten by the next. So no branch is mispredicted.
+    with kernel.repeat(lambda: place.get() < limit):
+        elements[place.get()] = element.get()
+        place.set(place.get() + mask[element.get()].convert(INT64))
+        element.set(element.get() + 1)

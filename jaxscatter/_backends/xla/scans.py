@@ -55,13 +55,12 @@ def running(combine: Combine, identities: Sequence[Any], starts: Array, leaves: 
         carried = _replaced(restarted, identities, earlier[1:])
         return [earlier[0] | restarted, *combine(carried, values)]
 
-    count = starts.size
-    if not jax.export.is_symbolic_dim(count):
+    if not jax.export.is_symbolic_dim(starts.size):
         return lax.associative_scan(join, [starts, *leaves])[1:]
 
     # `associative_scan` must know the length. Doubling the reach 31 times serves any.
     def double(level: Array, state: list[Array]) -> list[Array]:
-        ranks = lax.iota(keys.index_type(count), count)
+        ranks = lax.iota(keys.index_type(starts.size), starts.size)
         sources = ranks - (jnp.ones_like(ranks) << level.astype(ranks.dtype))
         return join([x.at[sources].get(mode="clip", wrap_negative_indices=False) for x in state], state)
 
