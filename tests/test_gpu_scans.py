@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import jaxscatter as js
+from jaxscatter._backends.gpu import scan as gpu_scan
 from jaxscatter._core.program import Grouping
 from jaxscatter._core.reductions import SUM
 from jaxscatter._frontend.options import resolve
@@ -201,6 +202,12 @@ def test_three_levels_and_a_long_sum_that_does_not_drift():
 def test_large_grids_take_few_launches(shape):
     arguments = Shape(shape, np.float32), Shape(shape[:1], np.int32)
     assert 3 <= len(compile_for_gpu(lambda x, i: js.segment_cumsum(x, i, 1000), *arguments).kernels) <= 7
+
+
+@slow
+def test_the_64_bit_indices_of_large_arrays(check_kernels, monkeypatch):
+    monkeypatch.setattr(gpu_scan, "index_type", lambda _: np.dtype(np.int64))
+    _check_sum(400, 2, exclusive=True, reverse=True, check=check_kernels)
 
 
 @slow
