@@ -8,8 +8,9 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
+import jaxscatter as js
 from benchmarks import libraries
 from benchmarks.race import Case, Race
 
@@ -18,6 +19,7 @@ sys.path.append(str(Path(__file__).parents[1] / "examples"))
 
 import dynamics
 import embeddings
+import rays
 from embeddings import Batch, Model
 
 
@@ -85,7 +87,43 @@ def neighbour_list(cells: int = 10, reach: float = 3.0) -> Race:
     )
 
 
+def _exclusive_sums(values: Array, sorted_ids: Array) -> Array:
+    def combine(earlier: tuple[Array, Array], later: tuple[Array, Array]) -> tuple[Array, Array]:
+        earlier_sum, earlier_id = earlier
+        later_sum, later_id = later
+        return later_sum + jnp.where(earlier_id == later_id, earlier_sum, 0), later_id
+
+    sums, _ = lax.associative_scan(combine, (values, sorted_ids))
+    return sums - values
+
+
+def packed_rays(side: int = 64) -> Race:
+    """The march of `examples/rays.py` and the gradient of its error. Stock JAX packs the samples too."""
+    camera = rays.cameras(2 * np.pi * np.arange(rays.VIEWS) / rays.VIEWS, side)
+    wanted, hits = js.map(rays.trace)(camera)
+    occupied = rays.carve(camera, hits)
+    size = len(rays.all_samples(occupied, camera).rays)
+    volume = np.random.default_rng(0).normal(size=(*occupied.shape, 4)).astype(np.float32)
+
+    def ours(volume: Array, occupied: Array, camera: rays.Rays, wanted: Array) -> Array:
+        samples, _ = rays.march(occupied, camera, size=size)
+        return rays.squared_error(volume, samples, wanted)
+
+    def stock(volume: Array, occupied: Array, camera: rays.Rays, wanted: Array) -> Array:
+        keep = jax.vmap(rays.is_occupied, (None, 0))(occupied, camera)
+        ray, step = jnp.nonzero(keep, size=size)
+        points = jax.vmap(rays.point_at)(jax.tree.map(lambda x: x[ray], camera), step)
+        depths, colours = jax.vmap(rays.look_up, (None, 0))(volume, points)
+        weights = jnp.exp(-_exclusive_sums(depths, ray)) * -jnp.expm1(-depths)
+        light = weights[:, None] * (colours - rays.BACKGROUND)
+        pixels = rays.BACKGROUND + jax.ops.segment_sum(light, ray, len(wanted), indices_are_sorted=True)
+        return ((pixels - wanted) ** 2).mean()
+
+    return Race(args=(volume, occupied, camera, wanted), ours=jax.grad(ours), stock=jax.grad(stock))
+
+
 CASES = [
     Case("composed: Adagrad step, 4,096 pairs in a table of 2M × 64", adagrad, cpu=10),
     Case("composed: neighbour list of 4,000 atoms, against jax-md", neighbour_list, cpu=10, needs="jax_md"),
+    Case("composed: 49,152 packed rays, march and gradient", packed_rays),
 ]

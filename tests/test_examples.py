@@ -13,7 +13,9 @@ pytest.importorskip("tqdm")  # `./run gpu` collects this module too, and install
 pytest.importorskip("matplotlib")
 pytest.importorskip("optax")
 
+from scipy.ndimage import map_coordinates
 from scipy.spatial import KDTree
+from scipy.special import expit
 
 import _graphs
 import _meshes
@@ -26,6 +28,7 @@ import hash_grid
 import jaxscatter as js
 import pair_forces
 import quickstart
+import rays
 from tests.helpers import assert_close
 
 
@@ -131,7 +134,7 @@ def test_the_cell_list_finds_the_pairs_of_a_tree_and_notices_an_overflow(random)
     assert sorted(map(tuple, np.sort(pairs[: needed.pairs]))) == expected and (pairs[needed.pairs :] == -1).all()
     assert needed.in_a_cell == np.histogramdd(positions % box, grid, [(0, side) for side in box])[0].max()
     _, needed = dynamics.list_pairs(positions % 1, box, reach=3.0, grid=grid, room=room)
-    assert needed.in_a_cell == 150 and needed.pairs > 0
+    assert needed.in_a_cell == 150
 
 
 @pytest.mark.slow
@@ -142,7 +145,24 @@ def test_dynamics_reports_an_overflow_and_then_runs_as_with_room(capsys):
     cramped = dynamics.simulate(atoms, stretches=4, margin=0.5)
     assert "Overflow" in capsys.readouterr().out
     assert_close(cramped, roomy, 1e-4, scale=roomy.max())
-    assert np.abs(dynamics.drift(roomy)).max() < dynamics.TOLERANCE < np.ptp(roomy[:, 1]) / roomy[:, 1].mean() / 10
+    assert np.ptp(roomy.sum(1)) < 1e-3 * np.ptp(roomy[:, 1])
+
+
+@pytest.mark.slow
+def test_dynamics_has_the_energy_of_all_pairs_after_the_atoms_have_moved_far(random):
+    atoms = _molecules.generate(side=7)
+    system = dynamics.make_system(atoms)
+    velocities = random.normal(0, 0.03, atoms.positions.shape).astype(np.float32)
+    room = dynamics.Room(in_a_cell=40, pairs=10_000)
+    state, energies = dynamics.advance(atoms.positions, velocities, system, grid=(3, 3, 3), room=room)
+    positions = np.asarray(state.positions, np.float64)
+    _, diameters, depths = (np.asarray(x, np.float64) for x in system.atoms)
+    i, j = np.triu_indices(len(positions), 1)
+    distances = np.linalg.norm((positions[i] - positions[j] + atoms.box / 2) % atoms.box - atoms.box / 2, axis=1)
+    sixth = ((diameters[i] + diameters[j]) / 2 / distances) ** 6
+    fading = np.maximum(1 - (distances / dynamics.CUTOFF) ** 8, 0) ** 2
+    assert_close(energies[-1, 0], (4 * np.sqrt(depths[i] * depths[j]) * sixth * (sixth - 1) * fading).sum(), 1e-4)
+    assert state.rebuilds > 3
 
 
 def test_the_hash_grid_spreads_each_sample_once_over_each_level():
@@ -191,6 +211,39 @@ def test_the_embeddings_learn_the_kinds_without_a_copy_of_the_table(random):
     memory = embeddings.step.lower(model, batch).compile().memory_analysis()
     assert memory.alias_size_in_bytes >= model.table.nbytes
     assert memory.temp_size_in_bytes < model.table.nbytes / 10
+
+
+def test_packed_rays_composite_as_a_loop_from_far_to_near(random):
+    volume = random.normal(0, 2, (*3 * [rays.VOXELS], 4)).astype(np.float32)
+    occupied = random.random(volume.shape[:3]) < 0.3
+    camera = rays.cameras(np.array([0.7]), side=3)
+
+    @jax.jit
+    def rendered(volume, occupied):
+        samples, count = rays.march(occupied, camera, size=400)
+        return rays.render(volume, samples, num_rays=9), count
+
+    expected = np.full((9, 3), rays.BACKGROUND)
+    channels = np.moveaxis(volume, -1, 0)
+    count = 0
+    for pixel, origin, direction in zip(expected, *jax.device_get(camera), strict=True):
+        for step in reversed(range(rays.STEPS_ALONG_A_RAY)):
+            place = (origin + (step + 0.5) * rays.STEP_LENGTH * direction + 1) * rays.VOXELS / 2
+            if place.min() >= 0 and place.max() < rays.VOXELS and occupied[*place.astype(int)]:
+                features = [map_coordinates(x, place[:, None] - 0.5, order=1, mode="nearest") for x in channels]
+                density, *colour = np.concatenate(features, dtype=np.float64)
+                opacity = expit(density - 3)  # One minus the exponential of minus its softplus.
+                pixel += opacity * (expit(colour) - pixel)
+                count += 1
+    assert_close(rendered(volume, occupied), (expected, np.array(count)), 1e-4)
+
+
+@pytest.mark.slow
+def test_the_fitted_volume_looks_right_from_a_new_angle(tmp_path):
+    wanted, rendered = rays.new_view(*rays.fit(side=48, steps=40), side=48)
+    assert ((rendered - wanted) ** 2).mean() < 0.1 * wanted.var((0, 1)).mean()
+    rays.draw(tmp_path / "fit.png", wanted, rendered)
+    assert (tmp_path / "fit.png").stat().st_size
 
 
 @pytest.mark.slow

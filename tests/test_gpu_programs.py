@@ -164,13 +164,30 @@ def _example_step(name):
         case "hash_grid":
             table = Shape((example.LEVELS, example.ROWS, 3), "f4")
             return lambda table: example.step(table, table, example.sample(1000)), table
+        case "embeddings":
+            batch = example.sample(np.random.default_rng(0), 100_000, 256)
+            return lambda model: example.step(model, batch), jax.eval_shape(lambda: example.initial_model(100_000))
+        case "dynamics":
+            system = example.make_system(example._molecules.generate(side=7))
+            room = example.Room(in_a_cell=40, pairs=10_000)
+            return lambda x: example.advance(x, x, system, grid=(3, 3, 3), room=room), Shape((343, 3), "f4")
+        case "rays":
+            camera = example.cameras(np.zeros(1), side=16)
+
+            def error(volume):
+                samples, _ = example.march(volume[..., 0] > 0, camera, size=5000)
+                return example.squared_error(volume, samples, jnp.zeros((256, 3)))
+
+            return jax.grad(error), Shape((*3 * [example.VOXELS], 4), "f4")
         case "elastic":
             solid = example.make_solid(example._meshes.generate(cells=2))
             return lambda u: example.newton_step(u, solid), Shape((len(solid.compliance), 3), "f4")
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["gcn", "gat", "rgcn", "potential", "mpm", "hash_grid", "elastic"])
+@pytest.mark.parametrize(
+    "name", ["gcn", "gat", "rgcn", "potential", "mpm", "hash_grid", "embeddings", "dynamics", "rays", "elastic"]
+)
 def test_the_steps_of_the_examples(name):
     pytest.importorskip("tqdm")
     pytest.importorskip("matplotlib")
