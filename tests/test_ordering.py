@@ -57,7 +57,7 @@ def test_rank(implementation, random, dtype, descending):
 
 
 @on_one_kernel_back_end
-@pytest.mark.parametrize(("dtype", "k"), [("float32", 4), ("float64", 160), ("uint64", 2)])
+@pytest.mark.parametrize(("dtype", "k"), [("float32", 3), ("int32", 1), ("float64", 160), ("uint64", 2)])
 def test_top_k(implementation, x64, random, dtype, k):
     ids = uneven_ids(random)
     data = awkward(random, (E, 3), dtype)
@@ -66,7 +66,7 @@ def test_top_k(implementation, x64, random, dtype, k):
         for column in range(3):
             best = own[in_order(data[own, column], descending=True)][:k]
             positions[segment, : len(best), column] = best
-    padded = np.vstack([data, np.full(3, 0 if dtype == "uint64" else -np.inf, dtype)])
+    padded = np.vstack([data, np.full(3, -np.inf if data.dtype.kind == "f" else np.iinfo(dtype).min, dtype)])
     result = jit_once(functools.partial(js.segment_top_k, num_segments=N, k=k))(data, ids)
     np.testing.assert_array_equal(result[1], positions)
     np.testing.assert_array_equal(result[0], padded[positions, np.arange(3)])
@@ -81,6 +81,13 @@ def test_threads_share_out_the_sorting(native, random):
         np.testing.assert_array_equal(
             run(ids, by=data)[order], np.arange(count) - np.searchsorted(ids[order], ids[order])
         )
+
+
+def test_threads_merge_their_largest(native, random):
+    ids = random.integers(0, 100, 100_000, np.int32)
+    data = random.integers(0, 500, len(ids)).astype(np.float32)
+    _, positions = jit_once(functools.partial(js.segment_top_k, num_segments=100, k=16))(data, ids)
+    np.testing.assert_array_equal(positions, [own[in_order(data[own], True)][:16] for own in members(ids, 100)])
 
 
 def by_numpy(data, ids, q, method="linear", empty=np.nan):

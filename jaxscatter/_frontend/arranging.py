@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 from typing import Any
 
@@ -10,6 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxscatter._backends.choose.ordering import selects_without_sorting
+from jaxscatter._backends.xla.ordering import at_ranks
 from jaxscatter._core.dtypes import BOOL, unsigned, widened
 from jaxscatter._core.program import Grouping, Options
 from jaxscatter._frontend.segments import Index
@@ -23,12 +26,11 @@ class Arrangement:
 
     name: str
     index: Index
-    grouping: Grouping
     options: Options
 
-    @classmethod
-    def of(cls, name: str, index: Index, options: Options) -> Arrangement:
-        return cls(name, index, index.grouping or ordering.group(name, index.ids, index.bound, options), options)
+    @functools.cached_property
+    def grouping(self) -> Grouping:
+        return self.index.grouping or ordering.group(self.name, self.index.ids, self.index.bound, self.options)
 
     @property
     def count(self) -> int:
@@ -50,17 +52,18 @@ class Arrangement:
 
     def at(self, order: Array, ranks: Array) -> Array:
         """The elements of an order at some ranks, which broadcast to `[segments, ...]`. None past a segment's end."""
-        extra = range(1, ranks.ndim)
-        is_there = (ranks >= 0) & (ranks < lax.expand_dims(self.counts, extra))
-        places = jnp.where(is_there, lax.expand_dims(self.grouping.offsets[:-1], extra) + ranks, 0)
-        if self.count == 0:
-            return jnp.zeros((*places.shape, *order.shape[1:]), order.dtype)
-        elements = order.at[places].get(mode="clip", wrap_negative_indices=False)
-        return jnp.where(lax.expand_dims(is_there, range(is_there.ndim, elements.ndim)), elements, self.count)
+        return at_ranks(order, self.grouping.offsets, ranks)
 
     def first(self, order: Array, size: int) -> Array:
         """The first elements of each segment in an order, as `[segments, size, ...]`."""
         return self.at(order, lax.iota(order.dtype, size)[None])
+
+    def largest(self, columns: Array, size: int) -> Array:
+        """The first elements of each segment in the descending order of each column."""
+        keys = ~sort_keys(lax.stop_gradient(columns))
+        if selects_without_sorting(size, keys, self.options):
+            return ordering.smallest(self.name, keys, self.index.ids, self.index.bound, size, self.options)
+        return self.first(ordering.sort_within(self.name, keys, self.grouping, self.options), size)
 
 
 def sort_keys(x: Array) -> Array:

@@ -71,7 +71,7 @@ def segment_rank(
     check_real(by, "by")
     if by.shape != index.ids.shape:
         raise ValueError(f"by has shape {by.shape}, but segment_ids has {index.ids.shape}; give one number for each id")
-    arranged = Arrangement.of("segment_rank", index, resolve(options))
+    arranged = Arrangement("segment_rank", index, resolve(options))
     order = arranged.sorted_by(arranged.columns(by), descending)[:, 0]
     places = segment_sum(lax.iota(order.dtype, order.size), order, order.size, **options).reshape(by.shape)
     ids = replicated(index.ids)
@@ -86,7 +86,7 @@ def _arranged(
     index = Index.of(segment_ids, num_segments, "segment_ids", "num_segments")
     data = checks.per_element(data, index.ids.shape, "data")
     check_real(data, "data")
-    return Arrangement.of(name, index, resolve(keywords)), data
+    return Arrangement(name, index, resolve(keywords)), data
 
 
 def _values_at(columns: Array, elements: Array, fill_value: Any, keywords: OptionKeywords) -> Array:
@@ -123,7 +123,7 @@ def segment_top_k(
     k = checks.size(k, "k")
     arranged, data = _arranged("segment_top_k", data, segment_ids, num_segments, options)
     columns = arranged.columns(data)
-    positions = arranged.first(arranged.sorted_by(columns, descending=True), k)
+    positions = arranged.largest(columns, k)
     values = _values_at(columns, positions, MAX.empty(data.dtype), options)
     shape = (arranged.index.bound, k, *data.shape[arranged.index.ids.ndim :])
     return values.reshape(shape), positions.reshape(shape).astype(int)

@@ -55,7 +55,7 @@ def to_dense(
     size = checks.size(size, "size")
     index = Index.of(segment_ids, num_segments, "segment_ids", "num_segments")
     rows = flattened(checks.per_element(data, index.ids.shape, "data"), index.ids.ndim)
-    arranged = Arrangement.of("to_dense", index, resolve(options))
+    arranged = Arrangement("to_dense", index, resolve(options))
     elements = arranged.first(arranged.grouping.order, size)
     return gather(rows, elements, fill_value=fill_value, **options), elements < arranged.count
 

@@ -75,6 +75,22 @@ def sort_within(name: str, sort_keys: Array, grouping: Grouping, options: Option
     return order
 
 
+def smallest(name: str, sort_keys: Array, ids: Array, bound: int, size: int, options: Options) -> Array:
+    """The first few of each segment in the order of `sort_within`, as `[bound, size, columns]`."""
+    results = (ShapeDtypeStruct((bound, size, sort_keys.shape[1]), keys.index_type(ids.size)),)
+    static = (bound, size)
+    routine = Routine(
+        name=name,
+        portable=portable.smallest,
+        native=selecting.smallest,
+        static=static,
+        results=results,
+        options=options,
+    )
+    (elements,) = routine(sort_keys, ids)
+    return elements
+
+
 def spread(name: str, offsets: Array, count: int, options: Options) -> list[Array]:
     """The id of each element of runs that start at offsets within `[0, count]`, and those offsets made to ascend."""
     results = (ShapeDtypeStruct((count,), offsets.dtype), ShapeDtypeStruct(offsets.shape, offsets.dtype))

@@ -6,6 +6,8 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
+import jax
+
 from jaxscatter._backends.choose.implementations import (
     EMPTY,
     KERNELS,
@@ -25,6 +27,8 @@ from jaxscatter._core.scans import Scan, ScanOperands
 from jaxscatter._scalarize import combining
 from jaxscatter._scalarize.scalars import Unsupported
 
+# Past this many, a table of the best for each segment takes more traffic than a sort.
+_MOST_SELECTED = 16
 _TOO_MANY = "the kernels number elements and segments in 32 bits"
 
 
@@ -95,3 +99,11 @@ def of_routine(options: Options, arrays: Sequence[Any], environment: Environment
     if not jit.load_handler():
         return Choice("xla", "the compiled handler is not installed")
     return Choice("native", "it was asked for" if options.implementation else "the default on cpu")
+
+
+def selects_without_sorting(size: Any, keys: Any, options: Options) -> bool:
+    """Whether the first few of each segment are kept in one vector, in place of a sort. This is asked while tracing."""
+    is_on_cpu = options.implementation == "native" or (
+        options.implementation is None and jax.default_backend() == "cpu"
+    )
+    return is_on_cpu and isinstance(size, int) and 0 < size <= _MOST_SELECTED and keys.dtype.itemsize == 4

@@ -16,7 +16,7 @@ from jax.extend.core import ClosedJaxpr
 from jaxscatter._backends.cpu import jit, machine, memory
 from jaxscatter._backends.cpu.builder import Kernel, Task
 from jaxscatter._backends.cpu.frame import task_count
-from jaxscatter._backends.cpu.pointers import Pointer
+from jaxscatter._backends.cpu.pointers import Pointer, Variable
 from jaxscatter._backends.cpu.sort import KeyReader
 from jaxscatter._backends.cpu.values import Integer, Value
 from jaxscatter._backends.cpu.vectorize import Vectorizer
@@ -30,6 +30,7 @@ from jaxscatter._scalarize import combining
 _WORTH_SHARING = 64
 # Cycles for an element, apart from its rows.
 _WORK = 4
+_STACK_BYTES = 1 << 16
 
 
 class Step(NamedTuple):
@@ -126,19 +127,60 @@ class _Pass:
         keys = self._keys
         for task in kernel.phase(self._tasks):
             keys.check(task)
-            self._reset(*task.share(keys.padding))
         for task in kernel.phase(self._tasks):
-            is_sorted = keys.is_sorted()
-            start, stop = (self._start_of_run(place) for place in task.share(keys.total))
-            if self._work >= _WORTH_SHARING:
-                for element in self._in_order(is_sorted.select(start, 0), is_sorted.select(stop, keys.total)):
-                    key = keys.key(element)
-                    with kernel.when(is_sorted | self._owns(task, key)):
-                        self._visit(element, key, 0)
-            else:
-                unsorted_stop = task.number.eq(0).select(keys.total, 0)
-                for element in self._in_order(is_sorted.select(start, 0), is_sorted.select(stop, unsorted_stop)):
-                    self._visit(element, keys.key(element), 0)
+            with kernel.when(self._needs_table()):
+                self._reset(*task.share(keys.padding))
+        for task in kernel.phase(self._tasks):
+            if self._fits_on_stack():
+                with kernel.when(keys.is_sorted()):
+                    self._along_runs(*(self._start_of_run(place) for place in task.share(keys.total)))
+            with kernel.when(self._needs_table()):
+                self._unsorted(task)
+
+    def _fits_on_stack(self) -> bool:
+        return sum(self._columns * x.scalars * x.pointer.dtype.itemsize for x in self._states) <= _STACK_BYTES
+
+    def _needs_table(self) -> Value:
+        """Whether every segment has running values of its own. Sorted ids need only one row of them at a time."""
+        return ~self._keys.is_sorted() if self._fits_on_stack() else self._kernel.value(np.True_)
+
+    def _unsorted(self, task: Task) -> None:
+        keys = self._keys
+        if self._work < _WORTH_SHARING:
+            for element in self._in_order(self._kernel.value(0), task.number.eq(0).select(keys.total, 0)):
+                self._visit(element, keys.key(element), 0)
+            return
+        for element in self._in_order(self._kernel.value(0), keys.total):
+            key = keys.key(element)
+            with self._kernel.when(self._owns(task, key)):
+                self._visit(element, key, 0)
+
+    def _along_runs(self, start: Value, stop: Value) -> None:
+        """Scans sorted elements. The running values are in registers, or for wide rows on the stack."""
+        kernel = self._kernel
+        step = self._step
+        identities = self._identity(step.carries)
+        states = [
+            _Rows(kernel.stack(self._columns * x.scalars, x.pointer.dtype), self._columns, x.scalars)
+            for x in self._states
+        ]
+        self._store_identity(states, step.carries, 0)
+        previous = Variable(kernel, np.int32(-1))
+        for element in self._in_order(start, stop):
+            key = self._keys.key(element)
+            continues = key.eq(previous.get())
+            previous.set(key)
+            is_good = key.convert(INT64) < self._keys.padding
+            with kernel.when(is_good):
+                for column, lanes in self._vectors():
+                    carried = [array.load(0, column, lanes) for array in states]
+                    before = [
+                        [continues.select(x, identity.convert(x.dtype)) for x, identity in zip(*pair, strict=True)]
+                        for pair in zip(carried, identities, strict=True)
+                    ]
+                    self._advance(element, before, states, 0, column, lanes)
+            with kernel.when(~is_good):
+                self._store_identity(self._outputs, self._scan.gives, element)
 
     def _start_of_run(self, place: Value) -> Value:
         """Among sorted keys, the first element of the segment that is at a place. The end stays the end."""
@@ -165,10 +207,13 @@ class _Pass:
         if rest:
             yield self._columns - rest, rest
 
+    def _identity(self, which: Sequence[bool]) -> list[list[Value]]:
+        return [[self._kernel.value(x) for x in np.ravel(block)] for block in pick(self._scan.identities(), which)]
+
     def _store_identity(self, arrays: Sequence[_Rows], which: Sequence[bool], row: Integer) -> None:
         for column, lanes in self._vectors():
-            for array, block in zip(arrays, pick(self._scan.identities(), which), strict=True):
-                array.store(row, column, [self._kernel.value(x) for x in np.ravel(block)], lanes)
+            for array, block in zip(arrays, self._identity(which), strict=True):
+                array.store(row, column, block, lanes)
 
     def _reset(self, start: Value, stop: Value) -> None:
         for row in self._kernel.range(start, stop):
@@ -180,21 +225,31 @@ class _Pass:
         is_good = segment < self._keys.padding
         with kernel.when(is_good):
             for column, lanes in self._vectors():
-                self._advance(element, first_state + segment, column, lanes)
+                row = first_state + segment
+                before = [array.load(row, column, lanes) for array in self._states]
+                self._advance(element, before, self._states, row, column, lanes)
         with kernel.when(~is_good):
             self._store_identity(self._outputs, self._scan.gives, element)
 
-    def _advance(self, element: Value, state: Value, column: Integer, lanes: int) -> None:
+    def _advance(
+        self,
+        element: Value,
+        before: Sequence[list[Value]],
+        states: Sequence[_Rows],
+        row: Integer,
+        column: Integer,
+        lanes: int,
+    ) -> None:
+        """Combines one vector of an element, writes its results, and puts the running values in a row of the states."""
         step = self._step
-        before = [array.load(state, column, lanes) for array in self._states]
         earlier = merge(step.carries, before, [None] * len(step.carries))
         later = [array.load(element, column, lanes) for array in self._inputs]
         args = [x for block in pick([*earlier, *later], step.reads) for x in block]
         function = self._combiner.function
         converted = [x.convert(node.dtype) for x, node in zip(args, function.parameters, strict=True)]
         after = jaxprs.split(self._run(function, converted, lanes), *(x.scalars for x in self._states))[:-1]
-        for array, block in zip(self._states, after, strict=True):
-            array.store(state, column, block, lanes)
+        for array, block in zip(states, after, strict=True):
+            array.store(row, column, block, lanes)
         results = pick(before if self._scan.exclusive else after, pick(self._scan.gives, step.carries))
         for array, block in zip(self._outputs, results, strict=True):
             array.store(element, column, block, lanes)

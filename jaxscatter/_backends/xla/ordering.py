@@ -5,7 +5,7 @@ from __future__ import annotations
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxscatter._core.keys import index_type
+from jaxscatter._core.keys import group, index_type
 
 
 def sort_within(keys: Array, order: Array, offsets: Array) -> tuple[Array]:
@@ -35,3 +35,27 @@ def select(keep: Array, size: int) -> tuple[Array, Array]:
     # What is not kept has a place too, since checkify reports a write that is dropped.
     elements = jnp.full(size + 1, flat.size, dtype).at[jnp.minimum(places, size)].set(lax.iota(dtype, flat.size))
     return elements[:size], flat.sum(dtype=dtype)
+
+
+def at_ranks(order: Array, offsets: Array, ranks: Array) -> Array:
+    """The elements of an order at some ranks, which broadcast to `[segments, ...]`.
+
+    Past a segment's end it gives the count of elements.
+    """
+    extra = range(1, ranks.ndim)
+    is_there = (ranks >= 0) & (ranks < lax.expand_dims(jnp.diff(offsets), extra))
+    places = jnp.where(is_there, lax.expand_dims(offsets[:-1], extra) + ranks, 0)
+    count = order.shape[0]
+    if count == 0:
+        return jnp.zeros((*places.shape, *order.shape[1:]), order.dtype)
+    elements = order.at[places].get(mode="clip", wrap_negative_indices=False)
+    return jnp.where(lax.expand_dims(is_there, range(is_there.ndim, elements.ndim)), elements, count).astype(
+        order.dtype
+    )
+
+
+def smallest(keys: Array, ids: Array, segments: int, size: int) -> tuple[Array]:
+    """For each segment and column, the elements with the `size` smallest keys."""
+    order, offsets = group(ids.reshape(-1), segments)
+    (order,) = sort_within(keys, order, offsets)
+    return (at_ranks(order, offsets, lax.iota(order.dtype, size)[None]),)
