@@ -102,23 +102,24 @@ def list_pairs(positions: Array, box: Array, *, reach: float, grid: tuple[int, .
     def cell_number(coordinates: Array) -> Array:
         return jnp.ravel_multi_index(jnp.unstack(coordinates, axis=-1), grid, mode="wrap")
 
-    def is_near(atom: Array, candidates: Array) -> Array:
-        # Two atoms of one cell are each other's candidates, and only the earlier one lists the pair.
-        is_own_cell = jnp.arange(len(_HALF_SHELL))[:, None] == 0
-        is_listed_here = candidates > jnp.where(is_own_cell, atom, -1)
-        return is_listed_here & (squared_distance(positions[atom], positions[candidates], box) < reach**2)
-
     atoms = jnp.arange(len(positions))
     coordinates = jnp.floor(positions / box * jnp.array(grid)).astype(int)
     cells = js.Segments(cell_number(coordinates), math.prod(grid))
     members, _ = js.to_dense(atoms, cells, size=room.in_a_cell, fill_value=-1)
+    around = cell_number(coordinates[:, None] + _HALF_SHELL)
 
-    candidates = js.gather(members, cell_number(coordinates[:, None] + _HALF_SHELL))
-    keep = js.map(is_near)(atoms, candidates)
-    # To pack the places, and find both atoms from them, spares an array of each candidate's owner.
+    def is_near(atom: Array, cell: Array) -> Array:
+        candidates = members[cell]
+        # Two atoms of one cell are each other's candidates, and only the earlier one lists the pair.
+        is_listed_here = candidates > jnp.where(cell == cells.ids[atom], atom, -1)
+        return is_listed_here & (squared_distance(positions[atom], positions[candidates], box) < reach**2)
+
+    keep = js.map(is_near)(jnp.repeat(atoms, len(_HALF_SHELL)), around.ravel())
+    # To pack the places, and find both atoms from them, spares two arrays with an id for each candidate.
     places, count = js.compact(keep.ravel(), jnp.arange(keep.size), size=room.pairs, fill_value=-1)
-    first = places // candidates[0].size
-    second = js.gather(candidates.ravel(), places, fill_value=-1)
+    meeting, slot = jnp.divmod(places, room.in_a_cell)
+    first = meeting // len(_HALF_SHELL)
+    second = js.gather(members, (js.gather(around.ravel(), meeting, fill_value=-1), slot), fill_value=-1)
     return jnp.stack([first, second], axis=1), Room(in_a_cell=cells.counts.max().astype(int), pairs=count)
 
 
