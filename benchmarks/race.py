@@ -83,12 +83,15 @@ def on_gpu() -> bool:
     return jax.default_backend() == "gpu"
 
 
+def commit() -> str:
+    described = subprocess.run("git describe --always --dirty", shell=True, capture_output=True, text=True)
+    return described.stdout.strip() or "unknown"
+
+
 def heading() -> str:
     """The line above a table, which says what was measured on what."""
     device = jax.devices()[0].device_kind if on_gpu() else f"{machine.host().cpu}, {machine.threads()} threads"
-    described = subprocess.run("git describe --always --dirty", shell=True, capture_output=True, text=True)
-    commit = described.stdout.strip() or "unknown"
-    return f"{device}; JAX {jax.__version__}; commit {commit}. Each ratio is that figure divided by ours."
+    return f"{device}; JAX {jax.__version__}; commit {commit()}. Each ratio is that figure divided by ours."
 
 
 def torch_peer(function: Callable[..., Any]) -> dict[str, Callable[..., Callable[[], Any]]]:

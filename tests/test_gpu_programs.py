@@ -232,7 +232,7 @@ def test_check_4_sees_a_planted_assignment(moved, message):
 def test_the_toolkit_may_be_on_the_path_alone(tmp_path):
     """As where NVIDIA's wheels hold only libraries: the folder that JAX finds at import has no tools."""
     compiler.require_cuda_plugin()
-    tools = compiler._toolkit()
+    tools = compiler.toolkit_folder()
     for folder in tools.iterdir():
         if folder.name != "bin":
             (tmp_path / folder.name).symlink_to(folder)

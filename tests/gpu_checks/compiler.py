@@ -67,7 +67,7 @@ class CompiledKernel:
     @functools.cached_property
     def sass(self):
         """The machine code, as text. To disassemble takes longer than to compile, so it is done on request."""
-        tools = _toolkit() / "bin"
+        tools = toolkit_folder() / "bin"
         target = re.search(r"^\.target (\w+)", self.ptx, re.MULTILINE)[1]
         with tempfile.TemporaryDirectory() as folder:
             Path(folder, "kernel.ptx").write_text(self.ptx)
@@ -86,12 +86,18 @@ class Report:
         calls: How many places in the module start a kernel. Check 4 has seen each.
         temp_bytes: The scratch memory that XLA plans.
         module: Its text.
+        thunks: XLA's list of what it runs, with the grid of each of its own kernels.
+        xla_ptx: The PTX of those kernels.
+        results: The shapes of what it returns.
     """
 
     kernels: list[CompiledKernel]
     calls: int
     temp_bytes: int
     module: str = dataclasses.field(repr=False)
+    thunks: str = dataclasses.field(repr=False)
+    xla_ptx: list[str] = dataclasses.field(repr=False)
+    results: object = dataclasses.field(repr=False)
 
 
 def _installed(module):
@@ -142,7 +148,7 @@ def _described_device(sm):
         raise RuntimeError("JAX's CUDA plugin did not load; without a GPU it needs JAX_PLATFORMS=cpu") from error
 
 
-def _toolkit():
+def toolkit_folder():
     """The folder that holds `bin/ptxas` and `bin/nvdisasm`: the one that JAX found, or else that of the PATH.
 
     Mosaic looks only in the first. JAX names it once, as Mosaic is imported, and may then name one that lacks them.
@@ -159,7 +165,7 @@ def _toolkit():
 
 def _dump_variables(folder):
     """Has Mosaic dump into this folder. It is shown a toolkit without nvdisasm, which it would run on every kernel."""
-    toolkit = _toolkit()
+    toolkit = toolkit_folder()
     shown = Path(folder, "toolkit")
     (shown / "bin").mkdir(parents=True)
     for part in ("bin/ptxas", "nvvm"):
@@ -207,7 +213,7 @@ def _read_dump(ptx_path, source):
     )
 
 
-def compile_for_gpu(fn, *shapes, sm=None, compiled=contextlib.nullcontext, allow_spills=False, donate=()):
+def compile_for_gpu(fn, *shapes, sm=None, compiled=contextlib.nullcontext, allow_spills=False, donate=(), options=None):
     """Compiles `fn` for a described card, with no data, and runs check 4 on the result.
 
     While `fn` is traced and lowered, `jax.config.jax_default_device` is that card.
@@ -219,6 +225,7 @@ def compile_for_gpu(fn, *shapes, sm=None, compiled=contextlib.nullcontext, allow
         compiled: Makes a context in which `fn` is traced and lowered.
         allow_spills: Whether a kernel may spill registers.
         donate: The positions of the arguments that are donated.
+        options: XLA's options for the compilation.
     """
     require_cuda_plugin()
     sm = architecture(sm)
@@ -236,9 +243,14 @@ def compile_for_gpu(fn, *shapes, sm=None, compiled=contextlib.nullcontext, allow
 
     with compiled(), jax.default_device(device), intercept(build):
         # A function that ignored all its arguments would otherwise be compiled for the default back end.
-        lowered = jax.jit(lambda *xs: fn(*xs), out_shardings=sharding, donate_argnums=donate).lower(*arguments)
+        jitted = jax.jit(lambda *xs: fn(*xs), out_shardings=sharding, donate_argnums=donate, keep_unused=True)
+        lowered = jitted.lower(*arguments)
     with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ, _dump_variables(folder)):
-        executable = lowered.compile({"xla_dump_to": f"{folder}/xla"})
+        executable = lowered.compile(
+            {"xla_dump_to": f"{folder}/xla", "xla_dump_emitter_re": "^ptx$", **(options or {})}
+        )
+        thunks = "\n".join(path.read_text() for path in Path(folder).glob("xla/*thunk_sequence.txt"))
+        xla_ptx = [path.read_text() for path in Path(folder).glob("xla/*.ptx")]
         assignment = "\n".join(path.read_text() for path in Path(folder).glob("xla/*buffer-assignment*.txt"))
         dumps = {mark: path for path in Path(folder).glob("*.ptx") for mark in launches if mark in path.read_text()}
         kernels = [_read_dump(dumps[mark], kernel) for mark, kernel in launches.items() if mark in dumps]
@@ -249,5 +261,11 @@ def compile_for_gpu(fn, *shapes, sm=None, compiled=contextlib.nullcontext, allow
     for kernel in kernels:
         assert allow_spills or not kernel.spill_bytes, f"kernel {kernel.name} spills {kernel.spill_bytes} bytes"
     return Report(
-        kernels=kernels, calls=calls, temp_bytes=executable.memory_analysis().temp_size_in_bytes, module=module
+        kernels=kernels,
+        calls=calls,
+        temp_bytes=executable.memory_analysis().temp_size_in_bytes,
+        module=module,
+        thunks=thunks,
+        xla_ptx=xla_ptx,
+        results=lowered.out_info,
     )

@@ -31,7 +31,7 @@ def _immediate(text):
     return int(text.removesuffix("U"), 0) % 2**64
 
 
-class _Batch:
+class Batch:
     """The registers of some blocks. Each holds 64 raw bits for each thread."""
 
     def __init__(self, blocks, block_size, memory, symbols):
@@ -100,7 +100,7 @@ class _Batch:
             yield memory, threads[chosen], index
 
 
-def _names(operand):
+def register_names(operand):
     return operand if isinstance(operand, tuple) else (operand,)
 
 
@@ -110,7 +110,7 @@ def _compute(operation, operands, batch, threads):
 
 
 def _load(space, dtype, read_only, operands, batch, threads):
-    names = _names(operands[0])
+    names = register_names(operands[0])
     for memory, chosen, index in batch.locate(space, operands[1], threads):
         if read_only and memory.buffer.space != "input":
             raise KernelError(f"a non-coherent load from {memory.buffer}, which the kernel may write")
@@ -120,7 +120,7 @@ def _load(space, dtype, read_only, operands, batch, threads):
 
 def _store(space, dtype, combine, operands, batch, threads):
     for memory, chosen, index in batch.locate(space, operands[0], threads):
-        values = np.stack([batch.read(name, dtype, chosen) for name in _names(operands[1])], axis=1)
+        values = np.stack([batch.read(name, dtype, chosen) for name in register_names(operands[1])], axis=1)
         if combine:
             memory.atomic(combine, chosen, index, values)
         else:
@@ -189,7 +189,7 @@ def _barrier(batch, threads):
         memory.synchronise(threads[:: batch.block_size] // batch.block_size)
 
 
-def _decode(instruction):
+def decode(instruction):
     """The group whose threads must arrive together, if any, and a function of the batch and the running threads."""
     match instruction.op, *instruction.modifiers:
         case ("bra" | "ret" | "exit",) | ("bra", "uni") | ("brx", "idx"):
@@ -217,11 +217,14 @@ def _join(groups, position, threads):
         groups[position] = np.sort(np.concatenate([groups[position], threads])) if position in groups else threads
 
 
-def _execute(program, steps, batch):
+def execute(program, steps, batch, on_issue=None):
+    """Runs a batch to its end. `on_issue(position, threads)` is told of every instruction that threads reach."""
     ready, waiting = {0: batch.all}, {}
     while ready:
         position = min(ready)
         threads = ready.pop(position)
+        if on_issue:
+            on_issue(position, threads)
         instruction, (group, step) = program.code[position], steps[position]
         if instruction.guard:
             taken = batch.read(instruction.guard, PRED, threads)
@@ -253,7 +256,7 @@ def _execute(program, steps, batch):
 def run(kernel, data):
     """Runs a `CompiledKernel` in place on `data`, which has an array for each of its global buffers."""
     program, launch = ptx_parser.parse(kernel.ptx), ptx_parser.parse_launch(kernel.host)
-    steps = [_decode(instruction) for instruction in program.code]
+    steps = [decode(instruction) for instruction in program.code]
     passed = kernel.source.arguments
     constants = {
         Buffer("input", len(kernel.source.inputs) + k, np.dtype(np.uint8), len(values)): np.frombuffer(values, np.uint8)
@@ -284,4 +287,4 @@ def run(kernel, data):
     count = max(1, threads // launch.block_size)
     for first in range(0, launch.blocks, count):
         blocks = np.arange(first, min(first + count, launch.blocks))
-        _execute(program, steps, _Batch(blocks, launch.block_size, memory, symbols))
+        execute(program, steps, Batch(blocks, launch.block_size, memory, symbols))
