@@ -9,7 +9,7 @@ import jax
 
 import jaxscatter as js
 from benchmarks.inputs import ELEMENTS, SEGMENTS
-from benchmarks.race import Case, Race, on_gpu
+from benchmarks.race import Case, Race
 from benchmarks.sums import segment_sum
 
 
@@ -32,7 +32,7 @@ def mode(width: int, name: str) -> Race:
     return dataclasses.replace(
         race,
         ours=lambda x, ids: js.segment_sum(x, ids, SEGMENTS, **{name: True}),
-        stock_options={"xla_gpu_deterministic_ops": True} if on_gpu() else {},
+        stock_options={"xla_gpu_deterministic_ops": True},
         rewrite=None,
         peers={"default": default},
     )
