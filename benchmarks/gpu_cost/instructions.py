@@ -17,6 +17,7 @@ from tests.gpu_checks.ptx_parser import Instruction
 Step = Callable[[Batch, np.ndarray], None]
 
 _INEXACT = {"approx", "full", "ftz"}
+_DIRECTED = {"rm", "rp", "rz"}
 _FUNCTIONS = {
     "ex2": np.exp2,
     "lg2": np.log2,
@@ -43,8 +44,10 @@ def _shuffle(instruction: Instruction, batch: Batch, threads: np.ndarray) -> Non
 
 
 def decode(instruction: Instruction) -> tuple[str | None, Step | None]:
-    """As `ptx_machine.decode`, for any instruction but an access to memory. An approximate one is taken exactly."""
+    """As `ptx_machine.decode`, for any instruction but an access to memory. Floats round to the nearest."""
     modifiers = tuple(name for name in instruction.modifiers if name not in _INEXACT)
+    if instruction.op in ("fma", "add", "mul"):
+        modifiers = tuple(name for name in modifiers if name not in _DIRECTED)
     if instruction.op == "griddepcontrol":
         return None, lambda batch, threads: None
     if instruction.op == "cvta":  # Each space has addresses of its own here.

@@ -68,7 +68,12 @@ class _Walk:
         elif instruction.opcode == "call":
             self._enter(instruction.attribute(r"to_apply=%([\w.-]+)"), instruction.operands, repeats)
         else:
-            self.launches.append(dataclasses.replace(self._launch(instruction), repeats=repeats))
+            try:
+                self.launches.append(dataclasses.replace(self._launch(instruction), repeats=repeats))
+            except NotImplementedError as error:
+                if instruction.opcode == "custom-call":  # The checks know every instruction of our own kernels.
+                    raise
+                self.uncounted.append(f"{instruction.name}, for {error}")
 
     def _visit_loop(self, loop: hlo.Instruction, repeats: int) -> None:
         """Takes every turn to cost what the first does."""
