@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import jaxscatter as js
+from benchmarks.gpu_cost import count
 from jaxscatter._backends.choose import schedules
 from tests import helpers
 from tests.gpu_checks import compile_for_gpu, in_subprocess
@@ -94,7 +95,7 @@ def _check_gather_mv(rows, columns, dtype, counts, ids_as="raw", check=helpers.c
     random = np.random.default_rng(0)
     bound = len(counts)
     ids = np.repeat(np.arange(-1, bound + 1, dtype=np.int32), [70, *counts, 5])
-    if ids_as != "sorted":
+    if ids_as != "offsets":
         ids = random.permutation(ids)
     good = (ids >= 0) & (ids < bound)
     matrices = _integers(random, (bound, rows, columns), dtype)
@@ -110,8 +111,10 @@ def _check_gather_mv(rows, columns, dtype, counts, ids_as="raw", check=helpers.c
         result[own] = _einsum("ej,ij->ei", x[own], matrix)
         of_x[own] = _einsum("ei,ij->ej", cotangent[own], matrix)
         of_matrices[number] = _einsum("ei,ej->ij", cotangent[own], x[own])
-    if ids_as != "raw":
+    if ids_as == "segments":
         ids = js.Segments(ids, bound)
+    if ids_as == "offsets":
+        ids = js.Segments.from_offsets(np.cumsum([70, *counts], dtype=np.int32), ids.size)
     report = check(_with_gradients(_gather_mv), matrices, x, cotangent, ids, expected=(result, of_matrices, of_x))
     assert _tiled(report) == 3
 
@@ -121,7 +124,7 @@ def _check_gather_mv(rows, columns, dtype, counts, ids_as="raw", check=helpers.c
     [
         (16, 20, "float32", (300, 0, 64, 1)),
         pytest.param((32, 32, "bfloat16", (257, 256, 0, 513, 3), "segments"), marks=slow),
-        pytest.param((17, 35, "float16", (0, 1100, 300), "sorted"), marks=slow),
+        pytest.param((17, 35, "float16", (0, 1100, 300), "offsets"), marks=slow),
         pytest.param((132, 72, "float32", (260, 9)), marks=slow),
         pytest.param((16, 16, "float32", (4400,)), marks=slow),
     ],
@@ -131,7 +134,67 @@ def test_gather_mv_and_its_gradients(check_kernels, always_grouped, case):
     _check_gather_mv(*case, check=check_kernels)
 
 
-def _compile_at_full_size():
+@slow
+@pytest.mark.parametrize("dtype", ["int8", "uint8", "int32"])
+def test_more_matrices_than_a_byte_numbers(always_grouped, random, dtype):
+    ids = random.integers(-20, 290, 700).astype(dtype)
+    matrices = _integers(random, (260, 16, 16))
+    x = _integers(random, (700, 16))
+    cotangent = _integers(random, (700, 16))
+    picks = (ids.astype(int)[:, None] == np.arange(260)).astype(np.float32)
+    picked = np.tensordot(picks, matrices, 1)
+    of_matrices = np.tensordot(picks.T, cotangent[:, :, None] * x[:, None], 1)
+    expected = _einsum("eij,ej->ei", picked, x), of_matrices, _einsum("eij,ei->ej", picked, cotangent)
+    run = _with_gradients(_gather_mv)
+    with js.options(implementation="interpret"):
+        assert sorted(helpers.schedules(run, matrices, x, cotangent, ids)) == ["by_table", "by_table", "outer"]
+        results = jax.jit(run)(matrices, x, cotangent, ids)
+    for result, exact in zip(results, expected, strict=True):
+        np.testing.assert_array_equal(result, exact)
+
+
+@slow
+def test_batches_of_gather_mv_under_vmap(always_grouped, random):
+    """Layouts with one more axis are either read rightly as products, or left to the other schedules."""
+    ids = random.integers(0, 3, (2, 40), np.int32)
+    matrices = _integers(random, (2, 3, 16, 16))
+    x = _integers(random, (2, 40, 16))
+    cotangent = _integers(random, (2, 40, 16))
+    for batched in ({0}, {1}, {2}, {3}, {0, 1, 2}, {1, 2, 3}):
+        axes = [0 if number in batched else None for number in range(4)]
+        args = [arg if axis == 0 else arg[0] for arg, axis in zip((matrices, x, cotangent, ids), axes, strict=True)]
+        with js.options(implementation="interpret"):
+            results = jax.jit(jax.vmap(_with_gradients(_gather_mv), axes))(*args)
+        stock = _with_gradients(lambda matrices, x, ids: jnp.matvec(matrices[ids], x))
+        for result, exact in zip(results, jax.jit(jax.vmap(stock, axes))(*args), strict=True):
+            np.testing.assert_array_equal(result, exact)
+
+
+def test_a_load_serves_many_multiply_adds(check_kernels):
+    batch = Shape((4096, 32, 32), np.float32)
+    cost = count(js.linalg.mm, batch, batch)
+    assert 32 * (cost.counts.load_sectors + cost.counts.store_sectors) <= 1.25 * cost.needed_bytes
+    assert cost.counts.instructions <= 2 * 4096 * 32**3 / 32
+    assert cost.registers <= 72
+
+
+@slow
+@pytest.mark.parametrize("matrices", [16, 2000])
+@pytest.mark.parametrize("side", [32, 128])
+def test_gather_mv_does_not_read_a_matrix_for_each_element(check_kernels, random, side, matrices):
+    elements = 50_000
+    ids = js.Segments(random.integers(0, matrices, elements, np.int32), matrices)
+    rows = Shape((elements, side), np.float32)
+    cost = count(_with_gradients(_gather_mv), Shape((matrices, side, side), np.float32), rows, rows, ids)
+    # Each of the three products touches two arrays of rows, and the matrices.
+    least_bytes = 3 * 4 * (2 * elements * side + matrices * side**2)
+    assert 32 * (cost.counts.load_sectors + cost.counts.store_sectors) <= 2.25 * least_bytes
+    assert cost.counts.instructions <= 3.5 * 3 * elements * side**2 / 32
+    assert cost.counts.atomics == 0
+
+
+@slow
+def test_large_grids_compile_without_spills(check_kernels):
     for side, elements in ((32, 4_000_000), (128, 1_000_000)):
         rows = Shape((elements, side), np.float32)
         args = Shape((300, side, side), np.float32), rows, rows, Shape((elements,), np.int32)
@@ -140,11 +203,6 @@ def _compile_at_full_size():
     report = compile_for_gpu(_with_gradients(js.linalg.mm), batch, batch, batch)
     assert _tiled(report) == 3
     assert max(kernel.registers for kernel in report.kernels) <= 72
-
-
-@slow
-def test_large_grids_compile_without_spills(check_kernels):
-    _compile_at_full_size()
 
 
 def _check_on_an_older_card():

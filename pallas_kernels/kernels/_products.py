@@ -288,7 +288,9 @@ def sum_outer_products(job: Products, order: jax.Array | None, offsets: jax.Arra
     return _add_pieces(job, pieces, offsets, partial_sums, stored)
 
 
-def _add_pieces(job: Products, pieces: _Pieces, offsets: jax.Array, partials: jax.Array, output: jax.Array) -> jax.Array:
+def _add_pieces(
+    job: Products, pieces: _Pieces, offsets: jax.Array, partials: jax.Array, output: jax.Array
+) -> jax.Array:
     """Stores the total of each group that has several pieces. It is taken in f64, so that it does not drift."""
     result = job.result
     size = result.count * result.length

@@ -25,7 +25,7 @@ _LIGHT_BODY = 6
 # A product has a GPU block to itself if it has more multiply-adds than this, and no side that is too thin for tiles.
 _SMALL_PRODUCT = 16**3
 _THIN_SIDE = 8
-# Elements are grouped by matrix if its sides are in this range. Past it, sums in registers would be long enough to drift.
+# Elements are grouped by matrix if its sides are in this range. Past it, sums in registers could drift.
 _GROUPED_SIDES = range(16, 513)
 # With fewer multiply-adds, the launches that group the elements cost more than reading a matrix for each.
 _WORTH_GROUPING = 1 << 24

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -80,7 +81,7 @@ def _factor(layout: Layout, access: Access, batch: Sequence[int], side: int, dep
         return _matrices(layout, access, batch, lines=[side], items=depth[0], along_depth=True)
     is_one_run = all(
         access.strides[outer] == access.strides[inner] * layout.grid[inner]
-        for outer, inner in zip(depth, depth[1:], strict=False)
+        for outer, inner in itertools.pairwise(depth)
     )
     if is_one_run and access.strides[side] == 1:
         return _matrices(layout, access, batch, lines=depth, items=side)
