@@ -2,21 +2,32 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import jax
 import numpy as np
 
 from pallas_kernels import thread
-from pallas_kernels._sizes import ceil_div
+from pallas_kernels._sizes import ceil_div, floor_power_of_two
 from pallas_kernels.kernels import _spills, blocks, combining
+from pallas_kernels.kernels._plan import Plan
+from pallas_kernels.kernels._staging import Dense, Staged, Tile
+from pallas_kernels.kernels._totals import Total
 from pallas_kernels.kernels.combining import NOWHERE, Destination, HotSegments
 from pallas_kernels.launch import Target, launch
 from pallas_kernels.thread import Buffer, Scalar
 
 # The smallest block, because a body may need many registers.
 BLOCK = 128
+# The light elements of one thread. More would spread the cost of a block's total further, but make longer sums in f32.
+_LIGHT_ROUNDS = 64
+# The light elements whose loads a thread has in flight at once.
+_UNROLLED = 8
+
+# A thread's part of each total, by the number of the result.
+_Parts = dict[int, list[Scalar]]
 
 
 class ElementWork(Protocol):
@@ -51,33 +62,41 @@ def map_elements(
     index: np.dtype,
     target: Target,
     streams: Sequence[jax.Array | jax.ShapeDtypeStruct] = (),
+    _plan: Plan | None = None,
 ) -> list[jax.Array]:
     """Runs each element in a thread, and returns the array of each of `results` and then of `streams`.
 
     `work` makes the element's work from the buffers of `inputs` and of `local`. `streams` are outputs that the work
     writes itself. Their buffers follow those of `local`, and `values` then also takes whether the thread may write.
+    With a `_plan` that stages inputs, it takes that and then the element's `Staged` block of each.
     """
-    accumulated = [result for result in results if result.accumulates]
-    rounds = combining.rounds_per_block(elements, BLOCK) if accumulated else 1
-    tables = []
-    for result in accumulated:
-        tables += HotSegments.shapes(result.destination, 1, index, result.array.dtype, share=len(accumulated))
+    plan = _plan or Plan()
+    keyed = [result for output, result in enumerate(results) if result.accumulates and output not in plan.totals]
+    rounds = _rounds(plan, elements, has_tables=bool(keyed))
+    shapes = []
+    for output, result in enumerate(results):
+        if output in plan.totals:
+            shapes.append(Total.shape(result.destination, BLOCK))
+        elif result.accumulates:
+            shapes += HotSegments.shapes(result.destination, 1, index, result.array.dtype, share=len(keyed))
+    shapes += [dense.tile_shape(BLOCK) for dense in (*plan.staged_inputs.values(), *plan.staged_results.values())]
     spilling = [output for output, result in enumerate(results) if result.destination.spills]
     twins = [_spills.twin(results[output].array) for output in spilling]
     first_stream = len(results) + len(twins)
 
     def body(inputs: list[Buffer], outputs: list[Buffer], shared: list[Buffer], scratch: list[Buffer]) -> None:
         element_work = work(inputs, [*scratch, *outputs[first_stream:]])
-        _Thread(element_work, results, outputs, shared, elements=elements, rounds=rounds, index=index).run()
+        memory = _Memory(inputs=inputs, outputs=outputs, shared=shared)
+        _Thread(element_work, results, plan, memory, elements=elements, rounds=rounds, index=index).run()
 
     written = launch(
         body,
         name=name,
-        blocks=ceil_div(elements, rounds * BLOCK),
+        blocks=ceil_div(elements, rounds.count * BLOCK),
         block_size=BLOCK,
         inputs=inputs,
         outputs=[*(result.array for result in results), *twins, *streams],
-        shared=tables,
+        shared=shapes,
         local=local,
         target=target,
     )
@@ -87,6 +106,34 @@ def map_elements(
     return arrays + written[first_stream:]
 
 
+@dataclasses.dataclass(frozen=True)
+class _Rounds:
+    """How many elements a thread takes, and how many of them in one turn of its loop."""
+
+    count: int
+    unrolled: int = 1
+
+
+def _rounds(plan: Plan, elements: int, has_tables: bool) -> _Rounds:
+    """A thread takes several elements only where that spreads the cost of combining their results."""
+    if not has_tables and not plan.totals:
+        return _Rounds(count=1)
+    if has_tables or plan.staged_inputs or plan.staged_results or not plan.is_light:
+        return _Rounds(count=combining.rounds_per_block(elements, BLOCK))
+    # Light work waits for memory, so it needs more threads than other work to keep a card busy.
+    for_enough_blocks = elements // (2 * combining.MIN_BLOCKS * BLOCK)
+    count = floor_power_of_two(min(max(for_enough_blocks, 1), _LIGHT_ROUNDS))
+    return _Rounds(count=count, unrolled=min(count, _UNROLLED))
+
+
+class _Memory(NamedTuple):
+    """The buffers of a launch."""
+
+    inputs: Sequence[Buffer]
+    outputs: Sequence[Buffer]
+    shared: Sequence[Buffer]
+
+
 class _Thread:
     """One thread of `map_elements`. It takes an element in each of its block's rounds."""
 
@@ -94,59 +141,141 @@ class _Thread:
         self,
         work: ElementWork,
         results: Sequence[Result],
-        outputs: Sequence[Buffer],
-        shared: Sequence[Buffer],
+        plan: Plan,
+        memory: _Memory,
         *,
         elements: int,
-        rounds: int,
+        rounds: _Rounds,
         index: np.dtype,
     ) -> None:
         self._work = work
         self._results = results
-        self._outputs = outputs
+        self._plan = plan
+        self._inputs = memory.inputs
+        self._outputs = memory.outputs
         self._elements = elements
         self._rounds = rounds
         self._index = index
         self._me = thread.thread_in_block()
-        self._first = thread.convert(thread.block_id(), index) * index.type(rounds * BLOCK)
+        self._first = thread.convert(thread.block_id(), index) * index.type(rounds.count * BLOCK)
         self._tables: dict[int, HotSegments] = {}
-        unclaimed = iter(shared)
-        twins = iter(outputs[len(results) :])
+        self._totals: dict[int, Total] = {}
+        unclaimed = iter(memory.shared)
+        twins = iter(memory.outputs[len(results) :])
         for output, result in enumerate(results):
-            if result.accumulates:
+            buffer = memory.outputs[output]
+            spilled = next(twins) if result.destination.spills else None
+            if output in plan.totals:
+                base = index.type(plan.totals[output])
+                self._totals[output] = Total(result.destination, base, buffer, partial=next(unclaimed))
+            elif result.accumulates:
                 tags = next(unclaimed)
                 rows = next(unclaimed)
-                spilled = next(twins) if result.destination.spills else None
-                self._tables[output] = HotSegments(result.destination, 1, outputs[output], tags, rows, spilled)
+                self._tables[output] = HotSegments(result.destination, 1, buffer, tags, rows, spilled)
+        self._input_tiles = {number: next(unclaimed) for number in plan.staged_inputs}
+        self._result_tiles = {output: next(unclaimed) for output in plan.staged_results}
         self._has_streams = next(twins, None) is not None
 
     def run(self) -> None:
         zero = self._index.type(0)
         if self._tables:
-            site, exists = self._locate(combining.sample(self._first, self._rounds * BLOCK, BLOCK))
+            site, exists = self._locate(combining.sample(self._first, self._rounds.count * BLOCK, BLOCK))
             for output, table in self._tables.items():
                 keys = self._keys(site, exists, output)
                 table.open(keys[0], BLOCK)
-        if self._rounds == 1:
-            self._round(zero, ())
-        else:
-            rounds = thread.apply("opaque", self._index.type(self._rounds))
-            thread.fori_loop(zero, rounds, self._round, ())
+        parts = self._all_rounds({output: total.empty() for output, total in self._totals.items()})
+        for output, total in self._totals.items():
+            total.close(parts[output])
         for table in self._tables.values():
             table.close(group=self._me, groups=BLOCK, column=np.int32(0), shift=zero, mask=np.True_)
 
-    def _round(self, turn: Scalar, _: tuple[()]) -> tuple[()]:
+    def _all_rounds(self, parts: _Parts) -> _Parts:
+        """Runs the rounds that have an element, whose count is the same in all threads of a block."""
+        done = self._index.type(0)
+        if self._rounds.count == 1:
+            return self._round(done, parts)
+        left = self._index.type(self._elements) - self._first
+        span = self._index.type(self._rounds.count * BLOCK)
+        present = thread.apply("opaque", thread.apply("select", left < span, left, span))
+        if self._rounds.unrolled > 1:
+            turns, _ = blocks.divide(present, self._rounds.unrolled * BLOCK)
+            parts = thread.fori_loop(done, turns, self._full_rounds, parts)
+            done = turns * self._index.type(self._rounds.unrolled)
+        rounds, _ = blocks.divide(blocks.shifted(present, BLOCK - 1), BLOCK)
+        return thread.fori_loop(done, rounds, self._round, parts)
+
+    def _full_rounds(self, turn: Scalar, parts: _Parts) -> _Parts:
+        """Several rounds in which every thread has an element, and no array is staged."""
+        start = self._first + turn * self._index.type(self._rounds.unrolled * BLOCK)
+        first = start + thread.convert(self._me, self._index)
+        for step in range(self._rounds.unrolled):
+            element = blocks.shifted(first, step * BLOCK)
+            site = self._work.locate(element)
+            computed = self._values(site, np.True_, staged={})
+            parts = self._write(element, site, np.True_, computed, parts, staged={})
+        return parts
+
+    def _round(self, turn: Scalar, parts: _Parts) -> _Parts:
         start = self._first + turn * self._index.type(BLOCK)
         element = start + thread.convert(self._me, self._index)
-        site, exists = self._locate(element)
-        computed = self._work.values(site, exists) if self._has_streams else self._work.values(site)  # type: ignore[call-arg]
+        clamped, exists = blocks.clamp(element, self._elements)
+        site = self._work.locate(clamped)
+        inputs = self._tiles(self._plan.staged_inputs, self._inputs, self._input_tiles, start)
+        results = self._tiles(self._plan.staged_results, self._outputs, self._result_tiles, start)
+        # In a loop, each barrier also keeps the next round from overwriting the tiles of the other kind too early.
+        reuses_tiles = self._rounds.count > 1 and bool(inputs or results)
+        Tile.fill(list(inputs.values()))
+        if inputs or reuses_tiles:
+            thread.barrier()
+        computed = self._values(site, exists, {number: tile.block_of(clamped) for number, tile in inputs.items()})
+        staged = {output: tile.block_of(clamped) for output, tile in results.items()}
+        parts = self._write(element, site, exists, computed, parts, staged)
+        if results or reuses_tiles:
+            thread.barrier()
+        for tile in results.values():
+            tile.flush()
+        return parts
+
+    def _tiles(
+        self, staged: Mapping[int, Dense], arrays: Sequence[Buffer], shared: Mapping[int, Buffer], start: Scalar
+    ) -> dict[int, Tile]:
+        """The tile of each staged array, for the round that begins with the element `start`."""
+        return {
+            number: Tile(dense, arrays[number], shared[number], start=start, elements=self._elements)
+            for number, dense in staged.items()
+        }
+
+    def _values(self, site: Any, exists: Scalar, staged: Mapping[int, Staged]) -> list[list[Scalar]]:
+        """The element's values. Its work gets only the arguments that this launch has a use for."""
+        values: Callable[..., list[list[Scalar]]] = self._work.values
+        if staged:
+            return values(site, exists, staged)
+        return values(site, exists) if self._has_streams else values(site)
+
+    def _write(
+        self,
+        element: Scalar,
+        site: Any,
+        exists: Scalar,
+        computed: Sequence[Sequence[Scalar]],
+        parts: _Parts,
+        staged: Mapping[int, Staged],
+    ) -> _Parts:
+        """Gives an element's values to the results, and returns the thread's new parts of the totals."""
+        parts = dict(parts)
         for output, (result, values) in enumerate(zip(self._results, computed, strict=True)):
-            if result.accumulates:
+            destination = result.destination
+            if output in self._totals:
+                parts[output] = self._totals[output].add(parts[output], values, exists)
+            elif result.accumulates:
                 self._accumulate(output, element, self._keys(site, exists, output), values)
             else:
                 offset, _written = self._work.targets(site, output)[0]
-                result.destination.store(self._outputs[output], offset, values, exists)
-        return ()
+                if output in staged:
+                    staged[output].store(offset, destination.offsets, destination.alignment, values, exists)
+                else:
+                    destination.store(self._outputs[output], offset, values, exists)
+        return parts
 
     def _locate(self, element: Scalar) -> tuple[Any, Scalar]:
         """An element's site, and whether there is such an element.

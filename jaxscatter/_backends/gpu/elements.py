@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import dataclasses
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
 from jax import Array
 
-from jaxscatter._backends.gpu import buffers
+from jaxscatter._backends.gpu import buffers, planning
 from jaxscatter._backends.gpu.replay import Replay, Stream
+from jaxscatter._core.dtypes import FLOAT64
 from jaxscatter._core.jaxprs import merge, omit, pick, split
 from jaxscatter._core.layout import Layout
 from jaxscatter._core.program import Operands
 from jaxscatter._scalarize import passes
 from jaxscatter._scalarize.element import Element, build
+from pallas_kernels.kernels._staging import Staged
 from pallas_kernels.kernels.elements import Result, map_elements
 from pallas_kernels.launch import Target
 from pallas_kernels.thread import Buffer, Scalar
@@ -52,8 +55,10 @@ class _Work:
     def targets(self, site: Any, output: int) -> list[tuple[Scalar, Scalar]]:
         return self._element.pair(Replay(self._inputs)(self._element.targets[self._handed[output]], site))
 
-    def values(self, site: Any, exists: Scalar = True) -> list[list[Scalar]]:
-        run = Replay(self._inputs, self._scratch, self._streams, exists)
+    def values(
+        self, site: Any, exists: Scalar = True, staged: Mapping[int, Staged] | None = None
+    ) -> list[list[Scalar]]:
+        run = Replay(self._inputs, self._scratch, self._streams, exists, staged)
         results = self._element.split(run(self._element.values, site))
         return [results[number] for number in self._handed]
 
@@ -63,11 +68,16 @@ def threads(layout: Layout, operands: Operands, target: Target) -> list[Array]:
     element = element_of(layout)
     numbers = range(len(layout.outputs))
     arrays = [buffers.output(element, operands, number) for number in numbers]
+    plan = planning.plan(element)
     results = []
-    for number in omit(numbers, element.streamed):
+    for result, number in enumerate(omit(numbers, element.streamed)):
         access = layout.outputs[number]
         destination = buffers.destination(element, number, access.block_offsets, access.strides)
         array, destination = buffers.without_drift(element, number, arrays[number], destination)
+        if result in plan.totals and destination.spills:
+            # A block adds to a total once, which is seldom enough to do it in f64 outright.
+            array = array.astype(FLOAT64)
+            destination = dataclasses.replace(destination, spills=False)
         results.append(Result(array=array, destination=destination, accumulates=layout.accumulates(number)))
     written = map_elements(
         lambda inputs, own: _Work(element, inputs, own),
@@ -79,6 +89,7 @@ def threads(layout: Layout, operands: Operands, target: Target) -> list[Array]:
         index=layout.offset_type,
         target=target,
         streams=pick(arrays, element.streamed),
+        _plan=plan,
     )
     handed, streamed = split(written, len(results))
     return [buffers.result(element, *each) for each in enumerate(merge(element.streamed, streamed, handed))]

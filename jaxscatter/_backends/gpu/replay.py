@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from jaxscatter._scalarize.ir import Node, Region, Slot
 from pallas_kernels import thread
 from pallas_kernels.kernels import blocks
+from pallas_kernels.kernels._staging import Staged
 from pallas_kernels.kernels.combining import Destination
 from pallas_kernels.thread import Buffer, Scalar
 
@@ -25,7 +26,8 @@ class Replay:
     """Runs the functions of an element on the buffers of one kernel.
 
     A thread may take several lanes of a row, in code with no branch. A value that differs between them is a list.
-    A spare thread, whose element never `exists`, writes to no stream.
+    A spare thread, whose element never `exists`, writes to no stream. The buffers whose numbers are in `staged` are
+    read from the element's copy.
     """
 
     def __init__(
@@ -34,7 +36,9 @@ class Replay:
         scratch: Mapping[Slot, Buffer] | None = None,
         streams: Mapping[int, Stream] | None = None,
         exists: Scalar = True,
+        staged: Mapping[int, Staged] | None = None,
     ) -> None:
+        self._staged = staged or {}
         self._streams = streams or {}
         self._exists = exists
         self._buffers = buffers
@@ -101,6 +105,8 @@ class Replay:
     def _load(self, node: Node, base: Any, step: int, lanes: int) -> list[Any]:
         """Reads a node's offsets for each lane. The bases of neighbouring lanes lie `step` apart."""
         number, offsets, alignment = node.detail
+        if number in self._staged:
+            return self._staged[number].load(base, offsets, alignment)
         buffer = self._buffers[number]
         if lanes == 1 or not step:
             return blocks.load(buffer, base, offsets, alignment)
