@@ -64,9 +64,9 @@ def _stageable(layout: Layout, access: Access) -> Dense | None:
 
 
 def _scalars_read(element: Element, buffer: int) -> int:
-    """How many scalars of a buffer the element's code names. To copy a block of which it reads little is a loss."""
-    loads = [node.detail for node in element.values.walk() if node.op == "load"]
-    return sum(len(block.offsets) for block in loads if block.buffer == buffer)
+    """How many scalars of a buffer the element's code uses. To copy a block of which it uses little is a loss."""
+    sources = [node.args[0] for node in element.values.walk() if node.op == "item"]
+    return sum(1 for source in sources if source.op == "load" and source.detail.buffer == buffer)
 
 
 def _shared_bytes(dense: Dense) -> int:
