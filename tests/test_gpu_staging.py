@@ -7,6 +7,7 @@ import pytest
 from jax import ShapeDtypeStruct as Shape
 
 import jaxscatter as js
+from jaxscatter._core import layout
 from pallas_kernels.kernels import combining
 from tests import oracle
 from tests.gpu_checks import compile_for_gpu, in_subprocess
@@ -25,7 +26,6 @@ def tiles(report):
 def few_blocks(monkeypatch):
     """Gives a thread several elements even where they are few."""
     monkeypatch.setattr(combining, "MIN_BLOCKS", 1)
-    jax.clear_caches()
 
 
 def _check_reversal(elements, size, dtype):
@@ -186,3 +186,16 @@ def test_older_cards(sm):
 def test_large_grids_compile(elements):
     assert tiles(compile_for_gpu(js.linalg.inv, Shape((elements, 3, 3), "f2"))) == 2
     assert tiles(compile_for_gpu(js.map(lambda x: x * x, js.total), Shape((elements,), "f4"))) == 1
+
+
+@slow
+def test_a_large_grid():
+    _check_reversal(2**20 + 3, 9, "int8")
+
+
+@slow
+def test_wide_offsets(few_blocks, monkeypatch):
+    monkeypatch.setattr(layout, "_NARROW_OFFSETS", 0)
+    _check_reversal(133, 8, "float32")
+    _check_every_destination(1285)
+    _check_sum_of_squares(5253)

@@ -68,11 +68,11 @@ class Staged(NamedTuple):
 
 
 class _Piece(NamedTuple):
-    """One thread's access in a copy: `count` items, at these indices of the array and of the tile."""
+    """One thread's access in a copy: so many `items`, at these indices of the array and of the tile."""
 
     in_array: Scalar
     in_tile: Scalar
-    count: int
+    items: int
     mask: Scalar
 
 
@@ -119,7 +119,7 @@ class Tile:
             block, _ = blocks.divide(item, self._dense.size)
             in_tile = item + block * np.int32(gap)
         in_array = self._first + thread.convert(item, self._index)
-        return _Piece(in_array=in_array, in_tile=in_tile, count=count, mask=mask)
+        return _Piece(in_array=in_array, in_tile=in_tile, items=count, mask=mask)
 
     @staticmethod
     def fill(tiles: Sequence[Tile]) -> None:
@@ -128,7 +128,7 @@ class Tile:
         loaded = []
         for tile in tiles:
             for piece in tile._pieces():
-                vector = thread.load_vector(tile._array, piece.in_array, piece.count, mask=piece.mask)
+                vector = thread.load_vector(tile._array, piece.in_array, piece.items, mask=piece.mask)
                 loaded.append((tile, piece, vector))
         for tile, piece, vector in loaded:
             thread.store_vector(tile._shared, piece.in_tile, vector, mask=piece.mask)
@@ -136,5 +136,5 @@ class Tile:
     def flush(self) -> None:
         """Copies from the tile to the array. The whole block must call it, after a barrier."""
         for piece in self._pieces():
-            vector = thread.load_vector(self._shared, piece.in_tile, piece.count, mask=piece.mask)
+            vector = thread.load_vector(self._shared, piece.in_tile, piece.items, mask=piece.mask)
             thread.store_vector(self._array, piece.in_array, vector, mask=piece.mask)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 from jaxscatter._core.jaxprs import omit
 from jaxscatter._core.layout import Access, Layout
@@ -83,7 +84,7 @@ def _fitting(arrays: dict[int, Dense], room: int) -> dict[int, Dense]:
     return chosen
 
 
-def _totals(layout: Layout, handed: list[int]) -> dict[int, int]:
+def _totals(layout: Layout, handed: Sequence[int]) -> dict[int, int]:
     """The offset of each result that has one place for all elements, as far as the registers go."""
     totals = {}
     room = _TOTAL_SCALARS
