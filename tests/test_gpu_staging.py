@@ -7,6 +7,8 @@ import pytest
 from jax import ShapeDtypeStruct as Shape
 
 import jaxscatter as js
+from benchmarks.gpu_cost import count
+from benchmarks.gpu_cost.records import SECTOR_BYTES
 from jaxscatter._core import layout
 from pallas_kernels.kernels import combining
 from tests import oracle
@@ -199,3 +201,19 @@ def test_wide_offsets(few_blocks, monkeypatch):
     _check_reversal(133, 8, "float32")
     _check_every_destination(1285)
     _check_sum_of_squares(5253)
+
+
+@pytest.mark.parametrize(
+    "name", ["inv", *[pytest.param(x, marks=slow) for x in ("svd", "eigh", "polar", "cholesky", "det")]]
+)
+def test_decompositions_request_few_more_bytes_than_they_need(name):
+    cost = count(getattr(js.linalg, name), Shape((1_000_000, 3, 3), "f4"))
+    sectors = cost.counts.load_sectors + cost.counts.store_sectors
+    assert sectors * SECTOR_BYTES <= 1.25 * cost.needed_bytes
+
+
+def test_a_light_total_takes_about_as_few_instructions_as_xla():
+    x = Shape((16_000_000,), "f4")
+    ours = count(js.map(lambda x: x * x, js.total), x)
+    stock = count(lambda x: (x * x).sum(), x)
+    assert ours.counts.instructions <= 1.25 * stock.counts.instructions
