@@ -25,7 +25,7 @@ def tiles(report):
 
 
 @pytest.fixture
-def few_blocks(monkeypatch):
+def few_blocks(monkeypatch, clear_caches):
     """Gives a thread several elements even where they are few."""
     monkeypatch.setattr(combining, "MIN_BLOCKS", 1)
 
@@ -212,8 +212,10 @@ def test_decompositions_request_few_more_bytes_than_they_need(name):
     assert sectors * SECTOR_BYTES <= 1.25 * cost.needed_bytes
 
 
+@pytest.mark.optimised
 def test_a_light_total_takes_about_as_few_instructions_as_xla():
     x = Shape((16_000_000,), "f4")
     ours = count(js.map(lambda x: x * x, js.total), x)
     stock = count(lambda x: (x * x).sum(), x)
+    assert not stock.uncounted
     assert ours.counts.instructions <= 1.25 * stock.counts.instructions
