@@ -212,10 +212,7 @@ def test_decompositions_request_few_more_bytes_than_they_need(name):
     assert sectors * SECTOR_BYTES <= 1.25 * cost.needed_bytes
 
 
-@pytest.mark.optimised
 def test_a_light_total_takes_about_as_few_instructions_as_xla():
-    x = Shape((16_000_000,), "f4")
-    ours = count(js.map(lambda x: x * x, js.total), x)
-    stock = count(lambda x: (x * x).sum(), x)
-    assert not stock.uncounted
-    assert ours.counts.instructions <= 1.25 * stock.counts.instructions
+    by_xla = 2.33e6  # Counted for `(x * x).sum()` with JAX 0.12.1.
+    cost = count(js.map(lambda x: x * x, js.total), Shape((16_000_000,), "f4"))
+    assert 0 < cost.counts.instructions <= 1.25 * by_xla
