@@ -135,9 +135,11 @@ def test_gather_mv_and_its_gradients(check_kernels, always_grouped, case):
 
 
 @slow
-@pytest.mark.parametrize("dtype", ["int8", "uint8", "int32"])
-def test_more_matrices_than_a_byte_numbers(always_grouped, random, dtype):
-    ids = random.integers(-20, 290, 700).astype(dtype)
+@pytest.mark.parametrize("dtype", ["int8", "uint8", "int64"])
+def test_more_matrices_than_a_byte_numbers(always_grouped, x64, random, dtype):
+    ids = random.integers(-20, 290, 700)
+    ids[:5] += 2**32  # In 64 bits these are bad, whatever their low bits say.
+    ids = ids.astype(dtype)
     matrices = _integers(random, (260, 16, 16))
     x = _integers(random, (700, 16))
     cotangent = _integers(random, (700, 16))
@@ -160,11 +162,15 @@ def test_batches_of_gather_mv_under_vmap(always_grouped, random):
     matrices = _integers(random, (2, 3, 16, 16))
     x = _integers(random, (2, 40, 16))
     cotangent = _integers(random, (2, 40, 16))
+
+    def by_segments(matrices, x, ids):
+        return js.gather_mv(matrices, js.Segments(ids, 3), x)
+
     for batched in ({0}, {1}, {2}, {3}, {0, 1, 2}, {1, 2, 3}):
         axes = [0 if number in batched else None for number in range(4)]
         args = [arg if axis == 0 else arg[0] for arg, axis in zip((matrices, x, cotangent, ids), axes, strict=True)]
         with js.options(implementation="interpret"):
-            results = jax.jit(jax.vmap(_with_gradients(_gather_mv), axes))(*args)
+            results = jax.jit(jax.vmap(_with_gradients(by_segments), axes))(*args)
         stock = _with_gradients(lambda matrices, x, ids: jnp.matvec(matrices[ids], x))
         for result, exact in zip(results, jax.jit(jax.vmap(stock, axes))(*args), strict=True):
             np.testing.assert_array_equal(result, exact)

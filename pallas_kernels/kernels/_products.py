@@ -125,29 +125,6 @@ def _last_that(holds: Callable[[Scalar], Scalar], count: int) -> Scalar:
     return thread.fori_loop(np.int32(0), np.int32(count.bit_length()), narrow, np.int32(0))
 
 
-def group_offsets(keys: jax.Array, groups: int, target: Target) -> jax.Array:
-    """How many of some ascending keys are below each number from 0 to `groups`."""
-
-    def body(inputs: list[Buffer], outputs: list[Buffer], *_: list[Buffer]) -> None:
-        group = thread.block_id() * np.int32(WARPGROUP) + thread.thread_in_block()
-
-        def are_below(count: Scalar) -> Scalar:
-            last = thread.load(inputs[0], count - np.int32(1))
-            return thread.convert(last, np.int32) < group
-
-        thread.store(outputs[0], group, _last_that(are_below, keys.size + 1), mask=group <= np.int32(groups))
-
-    (offsets,) = launch(
-        body,
-        name="group_offsets",
-        blocks=ceil_div(groups + 1, WARPGROUP),
-        inputs=[keys],
-        outputs=[jax.ShapeDtypeStruct((groups + 1,), np.int32)],
-        target=target,
-    )
-    return offsets
-
-
 class _Piece(NamedTuple):
     """The `number`-th piece of a group: `count` elements, from `first` in the order. A spare one has none."""
 

@@ -165,7 +165,7 @@ def _job(layout: Layout, found: Contraction | None, operands: Operands, target: 
     )
 
 
-def _grouping(layout: Layout, operands: Operands, target: Target) -> Grouping:
+def _grouping(layout: Layout, operands: Operands) -> Grouping:
     """The elements by matrix: as the caller gave them, or else by XLA's sort."""
     given = operands.groupings[0]
     if given is not None:
@@ -176,7 +176,9 @@ def _grouping(layout: Layout, operands: Operands, target: Target) -> Grouping:
     dtype = np.min_scalar_type(bound)
     keys = jnp.where(in_range(ids, bound), ids.astype(dtype), dtype.type(bound))
     keys, order = lax.sort_key_val(keys, lax.iota(INT32, ids.size), is_stable=True)
-    return Grouping(order=order, offsets=_products.group_offsets(keys, bound, target))
+    # As a loop, each step of the search would be a launch.
+    offsets = jnp.searchsorted(keys, lax.iota(dtype, bound + 1), method="scan_unrolled")
+    return Grouping(order=order, offsets=offsets.astype(INT32))
 
 
 def tiles(layout: Layout, operands: Operands, target: Target) -> list[Array]:
@@ -187,12 +189,12 @@ def tiles(layout: Layout, operands: Operands, target: Target) -> list[Array]:
 def by_table(layout: Layout, operands: Operands, target: Target) -> list[Array]:
     """Runs rows times the matrices that their ids pick, matrix by matrix."""
     job = _job(layout, as_rows_by_table(layout), operands, target)
-    return [_products.multiply_groups(job, *_grouping(layout, operands, target))]
+    return [_products.multiply_groups(job, *_grouping(layout, operands))]
 
 
 def outer(layout: Layout, operands: Operands, target: Target) -> list[Array]:
     """Runs a sum of outer products, matrix by matrix."""
     job = _job(layout, as_outer_products(layout), operands, target)
     if layout.ids:
-        return [_products.sum_outer_products(job, *_grouping(layout, operands, target))]
+        return [_products.sum_outer_products(job, *_grouping(layout, operands))]
     return [_products.sum_outer_products(job, order=None, offsets=jnp.array([0, job.depth], INT32))]
