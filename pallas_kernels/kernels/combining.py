@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
+import operator
 from collections.abc import Callable, Sequence
 
 import jax
@@ -59,11 +61,8 @@ class Reduction:
         elif self.name == "prod":
             for i, x in enumerate(values):
                 _multiply(buffer, blocks.shifted(index, i), x, mask)
-        elif buffer.dtype.kind == "f":
-            for i, x in enumerate(values):
-                _float_extreme(self.name, buffer, blocks.shifted(index, i), x, mask)
         else:
-            thread.atomic(self.name, buffer, index, values, mask=mask)
+            _extremes(self.name, buffer, index, values, mask)
 
 
 def winning_nan(name: str, dtype: np.dtype) -> Scalar:
@@ -74,7 +73,28 @@ def winning_nan(name: str, dtype: np.dtype) -> Scalar:
     return np.copysign(dtype.type(np.nan), dtype.type(sign))
 
 
-def _float_extreme(name: str, buffer: Buffer, index: Scalar, x: Scalar, mask: Scalar) -> None:
+def _extremes(name: str, buffer: Buffer, index: Scalar, values: Sequence[Scalar], mask: Scalar) -> None:
+    """An atomic max or min on each of some consecutive items, left out where a read shows that it would lose.
+
+    An item only ever moves one way, so a value that loses to a stale read loses to the item too.
+    """
+    places = [blocks.shifted(index, i) for i in range(len(values))]
+    # All reads go first, so that the thread waits for memory once. In shared memory a read costs what the atomic does.
+    seen = [thread.load(buffer, place, mask=mask) if buffer.is_global else None for place in places]
+    extreme = _float_extreme if buffer.dtype.kind == "f" else _integer_extreme
+    for place, x, held in zip(places, values, seen, strict=True):
+        extreme(name, buffer, place, x, held, mask)
+
+
+def _integer_extreme(name: str, buffer: Buffer, index: Scalar, x: Scalar, held: Scalar | None, mask: Scalar) -> None:
+    """An atomic max or min of integers, unless `x` does not beat the bits that the item `held`."""
+    if held is not None:
+        beats = "gt" if name == "max" else "lt"
+        mask = mask & thread.apply(beats, x, thread.bitcast(held, x.dtype))
+    thread.atomic(name, buffer, index, [x], mask=mask)
+
+
+def _float_extreme(name: str, buffer: Buffer, index: Scalar, x: Scalar, held: Scalar | None, mask: Scalar) -> None:
     """An atomic max or min of floats, made of integer ones.
 
     Floats order as signed integers if their sign is clear, and backwards as unsigned ones if it is set.
@@ -85,9 +105,9 @@ def _float_extreme(name: str, buffer: Buffer, index: Scalar, x: Scalar, mask: Sc
     x = thread.apply("select", is_nan, winning_nan(name, buffer.dtype), x)
     bits = thread.bitcast(x, signed)
     negative = bits < signed.type(0)
-    thread.atomic(name, buffer, index, [bits], mask=mask & ~negative)
+    _integer_extreme(name, buffer, index, bits, held, mask & ~negative)
     opposite = "min" if name == "max" else "max"
-    thread.atomic(opposite, buffer, index, [thread.convert(bits, unsigned)], mask=mask & negative)
+    _integer_extreme(opposite, buffer, index, thread.convert(bits, unsigned), held, mask & negative)
 
 
 def _multiply(buffer: Buffer, index: Scalar, x: Scalar, mask: Scalar) -> None:
@@ -148,7 +168,8 @@ class Destination:
     """An output, and where a thread's values lie in it: at `offsets` from a base that is a multiple of `alignment`.
 
     `pitch` is the distance between the bases of neighbouring segments. With `spills`, an f32 sum by atomics gets a
-    second level in f64.
+    second level in f64. With `skips_zeros`, a sum makes no atomic that would add only zeros. That is for integers, and
+    for floats that start at +0: adding a zero would change -0, and flush a subnormal.
     """
 
     reduction: Reduction
@@ -156,6 +177,7 @@ class Destination:
     alignment: int
     pitch: int
     spills: bool = False
+    skips_zeros: bool = False
 
     def store(self, buffer: Buffer, base: Scalar, values: Sequence[Scalar], mask: Scalar) -> None:
         blocks.store(buffer, base, self.offsets, self.alignment, values, mask)
@@ -169,7 +191,14 @@ class Destination:
     def atomic(self, buffer: Buffer, base: Scalar, values: Sequence[Scalar], mask: Scalar) -> None:
         for first, places in blocks.chunks(self.offsets, self.alignment, buffer.dtype.itemsize):
             vector = [values[place] for place in places]
-            self.reduction.atomic(buffer, blocks.shifted(base, first), vector, mask)
+            wanted = mask & _has_nonzero(vector) if self.skips_zeros else mask
+            self.reduction.atomic(buffer, blocks.shifted(base, first), vector, wanted)
+
+
+def _has_nonzero(values: Sequence[Scalar]) -> Scalar:
+    """Whether any value is not a zero of either sign. A NaN is not."""
+    differ = [thread.apply("ne", x, x.dtype.type(0)) for x in values]
+    return functools.reduce(operator.or_, differ)
 
 
 class HotSegments:

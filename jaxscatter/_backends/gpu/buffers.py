@@ -14,7 +14,7 @@ from jax import Array, lax
 
 from jaxscatter._backends.gpu.replay import Replay
 from jaxscatter._core.drift import needs_second_level
-from jaxscatter._core.dtypes import FLOAT64, part_type
+from jaxscatter._core.dtypes import FLOAT64, is_inexact, part_type
 from jaxscatter._core.program import Operands, Output
 from jaxscatter._scalarize import scalars
 from jaxscatter._scalarize.element import Element
@@ -93,11 +93,15 @@ def destination(element: Element, number: int, offsets: Sequence[int], strides: 
     id_strides = [stride for _, stride in access.lookups]
     element_strides = [access.strides[axis] for axis in element.layout.element_axes]
     segment_strides = id_strides or element_strides
+    spec = element.layout.program.outputs[number]
+    reduction = _reduction(element, number)
+    zeros_change_nothing = not spec.initial or not is_inexact(spec.dtype)
     return combining.Destination(
-        reduction=_reduction(element, number),
+        reduction=reduction,
         offsets=tuple(offsets),
         alignment=math.gcd(access.offset, *strides, *id_strides, blocks.ACCESS_BYTES),
         pitch=max(math.gcd(*segment_strides), 1),
+        skips_zeros=reduction.name == "sum" and zeros_change_nothing,
     )
 
 

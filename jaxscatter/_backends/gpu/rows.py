@@ -13,6 +13,7 @@ from jax import Array
 
 from jaxscatter._backends.gpu import buffers
 from jaxscatter._backends.gpu.replay import Replay, lane_of
+from jaxscatter._core.dtypes import FLOAT32, part_type
 from jaxscatter._core.keys import Keys, in_range, sort
 from jaxscatter._core.layout import Layout
 from jaxscatter._core.program import Operands
@@ -21,6 +22,9 @@ from pallas_kernels import thread
 from pallas_kernels.kernels import blocks, ordered, rows
 from pallas_kernels.launch import Target
 from pallas_kernels.thread import Buffer, Scalar
+
+# The first architecture that adds a vector of f32 in one atomic.
+_VECTOR_ATOMICS = 90
 
 
 def vector_lanes(layout: Layout) -> int:
@@ -38,6 +42,19 @@ def vector_lanes(layout: Layout) -> int:
     return math.gcd(layout.grid[layout.lane_axis], per_access)
 
 
+def _atomic_lanes(layout: Layout, target: Target) -> int:
+    """How many items of a row one thread takes at once, if it is to combine them by atomics.
+
+    Where the atomic has no vector form that is one, so that a warp's atomic covers whole sectors. A thread with four
+    items would visit each sector four times.
+    """
+    output = layout.program.outputs[0]
+    is_f32_sum = output.reduction.is_linear and part_type(output.accumulator) == FLOAT32
+    has_vector_form = is_f32_sum and target.sm >= _VECTOR_ATOMICS
+    writes_lanes = layout.lane_axis is not None and layout.outputs[0].strides[layout.lane_axis] != 0
+    return 1 if writes_lanes and not has_vector_form else vector_lanes(layout)
+
+
 class RowPlan:
     """The axes of a row program, as the schedules count them.
 
@@ -45,9 +62,9 @@ class RowPlan:
     axis a thread takes `steps` items at once, which leaves `sizes` places.
     """
 
-    def __init__(self, layout: Layout, element_axes: Sequence[int] | None = None) -> None:
+    def __init__(self, layout: Layout, element_axes: Sequence[int] | None = None, lanes: int | None = None) -> None:
         self.layout = layout
-        self.lanes = vector_lanes(layout)
+        self.lanes = lanes or vector_lanes(layout)
         self.element = element.build(layout, layout.offset_type, layout.lane_axis, self.lanes)
         self.output = layout.outputs[0]
 
@@ -151,12 +168,12 @@ def store(layout: Layout, operands: Operands, target: Target) -> list[Array]:
 
 def atomic(layout: Layout, operands: Operands, target: Target) -> list[Array]:
     """Runs a row program whose rows meet by atomics."""
-    plan = RowPlan(layout)
+    plan = RowPlan(layout, lanes=_atomic_lanes(layout, target))
     keys = Keys(layout)
     job = plan.job(operands, target)
     order = None
     # Narrow rows would lose more by being read out of order than they gain in atomics.
-    if job.columns >= rows.NARROW and not keys.batch:
+    if job.columns * plan.lanes >= rows.NARROW * vector_lanes(layout) and not keys.batch:
         grouping = keys.grouping(operands)
         if grouping is not None:
             order = grouping.order
