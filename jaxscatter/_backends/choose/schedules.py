@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 
+from jaxscatter._backends.choose import owners
 from jaxscatter._backends.choose.few_rows import SPARSE
 from jaxscatter._backends.choose.implementations import Choice
 from jaxscatter._backends.choose.writing import needs_order
@@ -136,6 +137,12 @@ def _on_gpu(layout: Layout) -> Choice:
         return product
     if not layout.accumulates(0):
         return Choice("store", "no two elements meet; a thread for each vector")
-    if needs_order(layout.program, layout.program.outputs[0], "pallas", "cuda"):
+    is_ordered = needs_order(layout.program, layout.program.outputs[0], "pallas", "cuda")
+    if _can_group(layout) and owners.suit(layout):
+        if Keys(layout).given:
+            return Choice("owner", "wide rows, and the ids come sorted, so each segment is written once")
+        if is_ordered or owners.are_worth_a_sort(layout):
+            return Choice("owner", "wide rows, worth sorting the ids for, so each segment is written once")
+    if is_ordered:
         return Choice("sorted", "a fixed order, with no atomics")
     return Choice("atomic", "runs of one id are combined, and then added by atomics")

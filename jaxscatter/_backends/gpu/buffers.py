@@ -15,6 +15,7 @@ from jax import Array, lax
 from jaxscatter._backends.gpu.replay import Replay
 from jaxscatter._core.drift import needs_second_level
 from jaxscatter._core.dtypes import FLOAT64, is_inexact, part_type
+from jaxscatter._core.layout import Access
 from jaxscatter._core.program import Operands, Output
 from jaxscatter._scalarize import scalars
 from jaxscatter._scalarize.element import Element
@@ -44,6 +45,11 @@ def output(element: Element, operands: Operands, number: int) -> Any:
         return paired(initial)
     if not access.dense:
         return paired(jnp.zeros(spec.shape, spec.dtype))
+    return uninitialised(spec, access)
+
+
+def uninitialised(spec: Output, access: Access) -> jax.ShapeDtypeStruct:
+    """The type of an output that a kernel stores all of."""
     shape = spec.shape if access.parts == 1 else (*spec.shape, access.parts)
     return jax.ShapeDtypeStruct(shape, access.dtype)
 

@@ -27,13 +27,16 @@ from pallas_kernels.thread import Buffer, Scalar
 _VECTOR_ATOMICS = 90
 
 
-def vector_lanes(layout: Layout) -> int:
-    """How many items of a row one thread takes at once: as many as one access of the widest type holds."""
+def vector_lanes(layout: Layout, widens: bool = True) -> int:
+    """How many items of a row one thread takes at once: as many as one access of the widest type holds.
+
+    `widens` says that an output which accumulates is kept in memory as its accumulator.
+    """
     if layout.lane_axis is None:
         return 1
     # Sums are written as 32 bits at least, and more than eight lanes would only make the code longer.
     least = 2
-    if layout.accumulates(0):
+    if widens and layout.accumulates(0):
         least = max(layout.program.outputs[0].accumulator.itemsize, 4)
     moving = [access for access in (*layout.inputs, *layout.outputs) if access.strides[layout.lane_axis]]
     itemsizes = [access.dtype.itemsize * access.parts for access in moving]
@@ -92,7 +95,7 @@ class RowPlan:
         layout = self.layout
         return rows.Rows(
             name=layout.program.name,
-            work=functools.partial(_Work, self),
+            work=functools.partial(Work, self),
             inputs=buffers.inputs(self.element, operands),
             destination=self.destination,
             elements=layout.count(self.element_axes),
@@ -104,14 +107,14 @@ class RowPlan:
         )
 
 
-class _Site(NamedTuple):
+class Site(NamedTuple):
     """An element's coordinate on each element axis, and what its ids were found to be."""
 
     place: dict[int, Scalar]
     found: list[Scalar]
 
 
-class _Work:
+class Work:
     """The `RowWork` of a row program."""
 
     def __init__(self, plan: RowPlan, inputs: Sequence[Buffer]) -> None:
@@ -132,12 +135,12 @@ class _Work:
         """A coordinate for every axis of the grid, which is 0 where `place` has none."""
         return [place.get(axis, self._number(0)) for axis in range(len(self._plan.sizes))]
 
-    def locate(self, element: Scalar) -> _Site:
+    def locate(self, element: Scalar) -> Site:
         place = self._place(element, self._plan.element_axes)
         found = self._run(self._element.lookup, self._point(place))
-        return _Site(place=place, found=found)
+        return Site(place=place, found=found)
 
-    def target(self, site: _Site) -> tuple[Scalar, Scalar]:
+    def target(self, site: Site) -> tuple[Scalar, Scalar]:
         offset, written = self._run(self._element.targets[0], [*self._point(site.place), *site.found])
         return offset, written
 
@@ -147,7 +150,7 @@ class _Work:
             offset = offset + self._times(coordinate, self._plan.output.strides[axis])
         return offset
 
-    def values(self, site: _Site, column: Scalar, term: Scalar) -> list[Scalar]:
+    def values(self, site: Site, column: Scalar, term: Scalar) -> list[Scalar]:
         plan = self._plan
         place = site.place | self._place(column, plan.column_axes) | self._place(term, plan.term_axes)
         parts = self._run(self._element.values, [*self._point(place), *site.found], plan.lanes)
