@@ -15,7 +15,7 @@ import jaxscatter as js
 from benchmarks.gpu_cost import kernels
 from benchmarks.gpu_cost.records import Cost, Launch, Traffic
 from benchmarks.gpu_cost.values import Array, Values, results
-from tests.gpu_checks import compiler, hlo, ptx_parser
+from tests.gpu_checks import compiler, hlo, ptx_machine, ptx_parser
 
 _FREE = {"parameter", "constant", "tuple", "get-tuple-element", "bitcast", "opt-barrier", "after-all"}
 _LIBRARIES = {"cublas": "cuBLAS", "solver": "cuSOLVER", "cub": "CUB", "lu_pivots": "cuSOLVER"}
@@ -90,6 +90,7 @@ class _Walk:
             branches = re.findall(r"(?:true|false)_computation=%([\w.-]+)", conditional.attributes)
             taken = 1 - taken
         self._enter(branches[taken], [operands[taken]], repeats)
+        self._values.enter(conditional.name, self._module.roots[branches[taken]])
 
     def _library(self, instruction: hlo.Instruction) -> str | None:
         """The library that runs an instruction on a card, if one does."""
@@ -127,6 +128,8 @@ class _Walk:
         started = ptx_parser.parse_launch(kernel.host)
         aliased = [int(index or 0) for index in re.findall(r"{(\d*)}: \(\d+, {}\)", call.attributes)]
         arrays = self._operands(call) + [array for array in results(call) if array.index not in aliased]
+        if not aliased and all(array.dtype.kind in "iu" for array in arrays):
+            self._values.defer(call.name, lambda: self._run_whole(kernel, arrays))
         launch = kernels.count_launch(
             kernel.ptx,
             [self._values.buffer(arrays[k]) for k in started.arguments],
@@ -137,6 +140,15 @@ class _Walk:
             sampled_blocks=self._sampled_blocks,
         )
         return dataclasses.replace(launch, is_ours=True, registers=kernel.registers)
+
+    def _run_whole(self, kernel: compiler.CompiledKernel, arrays: Sequence[Array]) -> list[np.ndarray]:
+        """Runs every block of one of our kernels, and gives its outputs."""
+        data = {}
+        for buffer, array in zip(kernel.source.arguments, arrays, strict=True):
+            items = self._values.items(array) if buffer.space == "input" else np.zeros(1, array.dtype)
+            data[buffer] = np.resize(items, buffer.size).view(buffer.dtype)
+        ptx_machine.run(kernel, data)
+        return [data[buffer] for buffer in kernel.source.outputs]
 
     def _xla_kernel(self, instruction: hlo.Instruction) -> Launch:
         thunk = self._thunks[instruction.name]

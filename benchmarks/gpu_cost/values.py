@@ -1,7 +1,8 @@
 """What the buffers of a compiled module hold, as far as that steers a kernel.
 
 Arguments that were given as arrays are real. So are fills, and the integers that XLA computes, such as sorted ids:
-their instructions run on the CPU when a kernel first reads them. Any other float is noise, and any other integer zero.
+their instructions run on the CPU when a kernel first reads them. So do our kernels that only take and give integers.
+Any other float is noise, and any other integer zero.
 """
 
 from __future__ import annotations
@@ -10,7 +11,7 @@ import dataclasses
 import functools
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -76,9 +77,14 @@ class Values:
         self._instructions = module.instructions
         self._known = {name: [value] for name, value in arguments.items()}
         self._passed: dict[str, str] = {}
+        self._deferred: dict[str, Callable[[], list[np.ndarray]]] = {}
+
+    def defer(self, name: str, compute: Callable[[], list[np.ndarray]]) -> None:
+        """Says how to compute an instruction's arrays, should a kernel read them."""
+        self._deferred[name] = compute
 
     def enter(self, parameter: str, operand: str) -> None:
-        """Gives the parameter of a loop or a branch its first value."""
+        """Gives the parameter of a loop or a branch its first value, or a conditional that of its branch."""
         self._passed[parameter] = operand
 
     def arrays(self, name: str) -> list[Array]:
@@ -104,6 +110,8 @@ class Values:
         instruction = self._instructions[array.instruction]
         if instruction.opcode == "copy":
             return self.items(self.arrays(instruction.operands[0])[0])
+        if instruction.name in self._deferred:
+            self._known[instruction.name] = self._deferred.pop(instruction.name)()
         if instruction.name not in self._known and self._is_computed(instruction, array):
             self._known[instruction.name] = self._compute(instruction)
         if instruction.name not in self._known or self._known[instruction.name][array.index] is None:
