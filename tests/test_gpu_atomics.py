@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import jaxscatter as js
+from benchmarks.gpu_cost import count
 from tests import helpers, oracle
 from tests.gpu_checks import in_subprocess
 from tests.helpers import padded_ids, poisoned, values
@@ -75,3 +76,25 @@ def test_the_gradient_of_a_max_counts_its_ties(check_kernels, random):
         return jax.vjp(lambda x: js.segment_max(x, ids, 200), data)[1](cotangent)
 
     check_kernels(gradient, data, ids, cotangent, expected=oracle.pull_back("max", data, ids, 200, cotangent))
+
+
+def test_a_max_visits_a_sector_once_for_each_sign(random):
+    ids = random.integers(0, 20_000, 200_000, np.int32)
+    cost = count(lambda x, i: js.segment_max(x, i, 20_000), jax.ShapeDtypeStruct((ids.size, 64), "f4"), ids)
+    assert 0 < cost.counts.atomic_sectors <= 2 * ids.size * 64 / 8
+
+
+@pytest.mark.parametrize(
+    ("op", "dtype", "initial"), [("sum", "f4", None), pytest.param("max", "i4", 1, marks=pytest.mark.slow)]
+)
+def test_values_that_change_nothing_make_no_atomic(random, op, dtype, initial):
+    ids = random.permutation(2**15).astype(np.int32)
+    data = np.zeros((ids.size, 8), dtype)
+    data[::8] = 2
+
+    def reduce(data, ids):
+        if initial is None:
+            return js.segment_sum(data, ids, ids.size)
+        return js.scatter(jnp.full_like(data, initial), ids, data, op)
+
+    assert count(reduce, data, ids).counts.atomic_sectors == pytest.approx(ids.size / 8)

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import jaxscatter as js
+from benchmarks.gpu_cost import count, roofline
 from jaxscatter._backends.choose import owners
 from pallas_kernels.kernels import _owners
 from tests import helpers, oracle
@@ -252,3 +253,18 @@ def test_large_launches_compile_without_spills(elements):
     assert all(kernel.registers <= 64 and not kernel.stack_bytes for kernel in report.kernels)
     # An f32 copy of the result would take 25.6 bytes for each element.
     assert report.temp_bytes < 25 * elements
+
+
+def test_a_sum_with_segments_moves_little_more_than_it_must(random):
+    segments = js.Segments(random.integers(0, 800, 8000, np.int32), 800)
+    cost = count(js.segment_sum, Shape((8000, 64), jnp.bfloat16), segments, sampled_blocks=32)
+    assert cost.counts.atomic_sectors == 0
+    assert cost.needed_bytes <= roofline.moved_bytes(cost) <= 1.25 * cost.needed_bytes
+
+
+@pytest.mark.slow
+def test_ids_that_ascend_are_not_sorted(random):
+    ids = np.sort(random.integers(0, 400_000, 1_000_000, np.int32))
+    cost = count(lambda x, i: js.segment_sum(x, i, 400_000), Shape((ids.size, 64), jnp.bfloat16), ids)
+    assert not cost.uncounted
+    assert cost.needed_bytes <= roofline.moved_bytes(cost) <= 1.25 * cost.needed_bytes
