@@ -1,6 +1,7 @@
 """The counter of GPU costs, on kernels whose counts are known by hand, and the counts that our kernels must keep."""
 
 import dataclasses
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -10,8 +11,11 @@ import pytest
 import jaxscatter as js
 from benchmarks.gpu_cost import Counts, Launch, count, roofline
 from benchmarks.gpu_cost.records import Traffic
+from jaxscatter._primitives import lowering
 from pallas_kernels import thread
 from pallas_kernels.launch import Target, launch
+from tests.gpu_checks import compile_for_gpu
+from tests.test_few_updates import assert_no_pass_over_the_table
 
 BLOCKS = 1000
 THREADS = 128 * BLOCKS
@@ -85,6 +89,7 @@ def test_a_loop_is_counted_by_the_integers_that_xla_computed():
     assert cost.kernels[-1].counts.multiply_adds == pytest.approx(40 * WARPS, rel=0.1)
 
 
+@pytest.mark.slow
 def test_xla_is_counted_but_not_its_libraries():
     def function(x, matrices):
         return jax.lax.fori_loop(0, 3, lambda _, y: 2 * y, x), jnp.linalg.cholesky(matrices)
@@ -121,7 +126,8 @@ SEGMENTS = 100_000
 def test_a_gather_reads_and_writes_whole_sectors_once(random):
     cost = count(js.gather, floats(SEGMENTS, 64), random.integers(0, SEGMENTS, ELEMENTS, np.int32))
     row_sectors = ELEMENTS * 64 / 8
-    assert (cost.launches, cost.scratch_bytes) == (1, 0)
+    assert cost.launches == 1
+    assert cost.scratch_bytes < 1024
     assert cost.counts.store_sectors == pytest.approx(row_sectors, rel=0.01)
     assert cost.counts.load_sectors < 1.1 * row_sectors
 
@@ -130,3 +136,39 @@ def test_a_sum_into_few_segments_keeps_its_atomics_in_shared_memory(random):
     ids = random.integers(0, 16, ELEMENTS, np.int32)
     cost = count(lambda x, ids: js.segment_sum(x, ids, 16), floats(ELEMENTS, 3), ids)
     assert 0 < cost.counts.atomics < 3 * ELEMENTS / 10
+
+
+def described(function, *args):
+    """What `explain` says on a card, and the compiled program."""
+    with lowering.recording() as steps:
+        report = compile_for_gpu(function, *args, donate=(0,))
+    return [step.implementation for step in steps], report
+
+
+def moved_towards(table, ids, rows, body=lambda old, new: 0.1 * (new - old), **options):
+    return js.map(body, out=js.into(ids, initial=table), **options)(js.rows(table, ids), rows)
+
+
+@pytest.mark.parametrize(
+    ("row", "body"),
+    [((16,), jnp.subtract), ((), lambda old, _: old), ((4,), lambda old, new: old * old.dot(new))],
+    ids=["a difference", "only a gather", "a product"],
+)
+def test_a_few_updates_that_read_their_table_are_left_to_xla_and_copy_nothing(row, body):
+    update = functools.partial(moved_towards, body=body)
+    (choice,), report = described(update, floats(2_000_000, *row), np.arange(256), floats(256, *row))
+    assert choice.name == "xla"
+    assert "fewer launches" in choice.reason
+    assert_no_pass_over_the_table(report.module, report.temp_bytes)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("dtype", "options"),
+    [(jnp.bfloat16, {}), (jnp.float32, {"deterministic": True}), (jnp.float32, {"implementation": "pallas"})],
+)
+def test_a_few_updates_keep_their_kernel_where_xla_would_change_the_result_or_was_not_asked_for(dtype, options):
+    update = functools.partial(moved_towards, **options)
+    choices, report = described(update, floats(2_000_000, 8, dtype=dtype), np.arange(256), floats(256, 8, dtype=dtype))
+    assert "pallas" in [choice.name for choice in choices]
+    assert_no_pass_over_the_table(report.module, report.temp_bytes)

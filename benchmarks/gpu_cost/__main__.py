@@ -60,10 +60,11 @@ def _occupancy(cost: Cost) -> str:
 
 
 def _name(row: _Row) -> str:
-    """The case's name, and what was left out of its figures."""
+    """The case's name, whether XLA runs it for us too, and what was left out of its figures."""
     sides = {"ours": row.ours, "XLA": row.stock}
     notes = [f"{side}: {', '.join(cost.uncounted)}" for side, cost in sides.items() if cost.uncounted]
-    return f"{row.name} (not counted in {'; in '.join(notes)})" if notes else row.name
+    name = row.name if any(launch.is_ours for launch in row.ours.kernels) else f"{row.name}; left to XLA"
+    return f"{name} (not counted in {'; in '.join(notes)})" if notes else name
 
 
 def _count_cells(row: _Row) -> list[str]:
@@ -88,14 +89,19 @@ def _at_least(cost: Cost, value: float) -> str:
     return f"≥ {_figure(value)}" if cost.uncounted else _figure(value)
 
 
+def _least_seconds(row: _Row) -> float:
+    return roofline.least_seconds(row.ours.needed_bytes, row.multiply_adds)
+
+
 def _ratio(row: _Row) -> str:
     """Stock XLA's estimate over ours, or the bound on it that the counted launches give."""
-    if row.ours.uncounted or not row.stock.kernels:
+    if not row.ours.kernels or (row.ours.uncounted and row.stock.uncounted):
         return "unknown"
-    ratio = roofline.seconds(row.stock) / roofline.seconds(row.ours)
-    if row.stock.uncounted and ratio < 1:
-        return "unknown"
-    return _at_least(row.stock, ratio)
+    ours = roofline.seconds(row.ours)
+    stock = roofline.seconds(row.stock)
+    if row.stock.uncounted:  # No library beats the roofline.
+        return f"≥ {_figure(max(stock, _least_seconds(row)) / ours)}"
+    return f"≤ {_figure(stock / ours)}" if row.ours.uncounted else _figure(stock / ours)
 
 
 def _estimate_cells(row: _Row) -> list[str]:
@@ -106,7 +112,7 @@ def _estimate_cells(row: _Row) -> list[str]:
         row.name,
         max(limits, key=limits.get),
         " / ".join(moved),
-        _figure(1e6 * roofline.least_seconds(row.ours.needed_bytes, row.multiply_adds)),
+        _figure(1e6 * _least_seconds(row)),
         _at_least(row.ours, 1e6 * roofline.seconds(row.ours)),
         _at_least(row.stock, 1e6 * roofline.seconds(row.stock)),
         _ratio(row),

@@ -132,13 +132,13 @@ def running_sum(width: int) -> Race:
         right_sum, right_starts = right
         return jnp.where(right_starts, right_sum, left_sum + right_sum), left_starts | right_starts
 
-    def stock(x: jax.Array, ids: jax.Array) -> jax.Array:
-        starts = ids != jnp.roll(ids, 1)
+    def stock(x: jax.Array, segments: js.Segments) -> jax.Array:
+        starts = segments.ids != jnp.roll(segments.ids, 1)
         return jax.lax.associative_scan(combine, (x, starts[:, None]))[0]
 
     return Race(
-        args=(_floats(ELEMENTS, width), _ids("sorted")),
-        ours=lambda x, ids: js.segment_cumsum(x, ids, SEGMENTS, indices_are_sorted=True),
+        args=(_floats(ELEMENTS, width), js.Segments(_ids("sorted"), SEGMENTS)),
+        ours=js.segment_cumsum,
         stock=stock,
     )
 
@@ -176,11 +176,13 @@ def _gather_mv_cases(side: int, elements: int) -> list[Case]:
 
 _MAX = partial(segmented, "max", 64)
 _BF16_SUM = partial(segmented, "sum", 64, dtype=jnp.bfloat16)
+_WITHOUT_TARGETS = ("gather, width", "fuse: sum of relu", "fuse: jnp.linalg.inv", "256 rows")
 _BATCHES = {3: ELEMENTS, 8: 1_000_000, 16: 250_000, 32: 62_500}
 
 CASES = [
-    *(case for case in benchmark.CASES if case.gpu is not None or case.name.startswith("gather, width")),
+    *(case for case in benchmark.CASES if case.gpu is not None or case.name.startswith(_WITHOUT_TARGETS)),
     *(Case(f"4M: sum, width {width}, Segments", partial(segmented, "sum", width, "Segments")) for width in (3, 64)),
+    *(Case(f"4M: sum, width {width}, unsorted", partial(segmented, "sum", width)) for width in (1, 3)),
     Case("4M: max, width 64", _MAX),
     Case("4M: max, width 64, Segments", partial(_MAX, "Segments")),
     Case("4M: max, width 64, gradient", partial(gradient, _MAX)),

@@ -78,6 +78,7 @@ def execute(program: Program, operands: Operands, environment: Environment) -> l
     run = functools.partial(execute, environment=environment)
     if empty.has_some(program, operands):
         return empty.execute(program, operands, run)
+    program = choose.with_few_updates_left_to_xla(program, operands, environment)
     small = [choose.needs_small_table(program, operands, x, environment) for x in program.outputs]
     if any(small):
         return compact.execute(program, operands, small, environment, run)

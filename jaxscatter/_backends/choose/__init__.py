@@ -8,6 +8,7 @@ from jaxscatter._backends.choose.few_rows import (
     has_few_updates,
     needs_small_table,
     overwrites_by_adding,
+    with_few_updates_left_to_xla,
 )
 from jaxscatter._backends.choose.implementations import (
     PARTITIONED,
@@ -62,4 +63,5 @@ __all__ = [
     "sums_exactly",
     "vmap_obstacle",
     "why_no_kernel",
+    "with_few_updates_left_to_xla",
 ]

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxscatter._backends.choose import work
 from jaxscatter._backends.choose.implementations import asks_for_gpu_kernels
 from jaxscatter._backends.choose.writing import sums_exactly
 from jaxscatter._backends.environment import Environment
@@ -20,6 +21,7 @@ _BYTES_FOR_A_SORTED_ID = 1024
 _SMALL_TABLE_BYTES = 64 << 10
 # With fewer segments than this for each element, to copy the touched rows out and back saves nothing.
 SPARSE = 4
+_TWO_LAUNCHES = "it adds to a few rows of a table that it may read, which takes XLA fewer launches than a kernel"
 
 
 def _are_few(ids: int, segments: int, table_bytes: int) -> bool:
@@ -67,13 +69,38 @@ def overwrites_by_adding(program: Program, operands: Operands, environment: Envi
     return not has_few_updates(program, operands, output)
 
 
+def _may_be_read(output: Output, operands: Operands) -> bool:
+    """Whether an input is like an output, and so may be the same array."""
+    return any(x.dtype == output.dtype and x.size == math.prod(output.shape) for x in operands.inputs)
+
+
+def with_few_updates_left_to_xla(program: Program, operands: Operands, environment: Environment) -> Program:
+    """The program, marked for XLA if on a card it only adds some light work to a few rows of a table that it reads.
+
+    XLA's compiler for a GPU then computes the updates in one launch and adds them in place in another. A kernel would
+    need a small table, and so a sort and about ten launches.
+    """
+    options = program.options
+    if options.implementation or options.is_reproducible or not asks_for_gpu_kernels(program, environment):
+        return program
+    if len(program.outputs) != 1:
+        return program
+    (output,) = program.outputs
+    if not has_few_updates(program, operands, output) or not _may_be_read(output, operands):
+        return program
+    is_plain_sum = output.reduction.name == "sum" and not output.overwrites
+    has_atomics = output.dtype == output.accumulator and output.dtype.kind in "fiu" and output.dtype.itemsize >= 4
+    if is_plain_sum and has_atomics and work.of(program.body).is_regular:
+        return program.replace(obstacle=_TWO_LAUNCHES)
+    return program
+
+
 def needs_small_table(program: Program, operands: Operands, output: Output, environment: Environment) -> bool:
     """Whether to run a few updates into a table of just their rows, since the whole would be copied or converted."""
-    if not has_few_updates(program, operands, output):
+    if not has_few_updates(program, operands, output) or program.obstacle == _TWO_LAUNCHES:
         return False
-    # An input like the output may be the same array, which XLA would copy to keep it from changing under the reads.
-    may_be_read = any(x.dtype == output.dtype and x.size == math.prod(output.shape) for x in operands.inputs)
-    if may_be_read or sums_exactly(program, output):
+    # XLA would copy a table that is read, to keep it from changing under the reads.
+    if _may_be_read(output, operands) or sums_exactly(program, output):
         return True
     is_on_gpu = asks_for_gpu_kernels(program, environment)
     if is_on_gpu and _is_converted_for_gpu(output.dtype):
