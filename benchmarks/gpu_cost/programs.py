@@ -23,6 +23,16 @@ _THUNK = re.compile(
     r"kernel=(?P<kernel>\w+), profile_annotation=(?P<instruction>[\w.-]+), launch dimensions=blocks: "
     r"{(?P<x>\d+), (?P<y>\d+), 1}, threads/block: {(?P<threads>\d+), 1, 1}.*?shmem_bytes=(?P<shared>\d+)"
 )
+# Before JAX 0.12 a thunk names only its kernel, which is named after the first instruction that needs it.
+_OLD_THUNK = re.compile(
+    r"(?P<kernel>(?P<instruction>\w+)) grid: \[(?P<x>\d+), (?P<y>\d+), 1\] threads: \[(?P<threads>\d+), 1, 1\] +"
+    r"shared_memory: (?P<shared>\d+)"
+)
+_COPIES = {"copy", "slice", "dynamic-slice", "dynamic-update-slice"}
+
+
+def _as_symbol(name: str) -> str:
+    return re.sub(r"\W", "_", name)
 
 
 class _Walk:
@@ -34,7 +44,8 @@ class _Walk:
         self._report = report
         self._sampled_blocks = sampled_blocks
         self._module = hlo.Module(report.module)
-        self._thunks = {thunk["instruction"]: thunk for thunk in _THUNK.finditer(report.thunks)}
+        thunks = [*_THUNK.finditer(report.thunks), *_OLD_THUNK.finditer(report.thunks)]
+        self._thunks = {_as_symbol(thunk["instruction"]): thunk for thunk in thunks}
         self._ptx = {name: ptx for ptx in report.xla_ptx for name in re.findall(r"\.entry (\w+)", ptx)}
         entry = re.search(r"^ENTRY %(\S+)", report.module, re.MULTILINE)[1]
         given = [None if isinstance(x, jax.ShapeDtypeStruct) else np.asarray(x) for x in leaves]
@@ -110,7 +121,7 @@ class _Walk:
     def _launch(self, instruction: hlo.Instruction) -> Launch:
         if instruction.opcode == "custom-call":
             return self._our_kernel(instruction)
-        if instruction.name in self._thunks:
+        if _as_symbol(instruction.name) in self._thunks:
             return self._xla_kernel(instruction)
         # What has no kernel is a copy by the driver, of a whole array or of a slice.
         size = self._copied_bytes(instruction)
@@ -118,6 +129,10 @@ class _Walk:
 
     def _copied_bytes(self, instruction: hlo.Instruction) -> int:
         root = self._module.instructions[self._module.roots.get(instruction.callee, instruction.name)]
+        while root.opcode == "bitcast":
+            root = self._module.instructions[root.operands[0]]
+        if root.opcode not in _COPIES:
+            raise NotImplementedError("want of its grid")
         if root.opcode == "dynamic-update-slice":
             root = self._module.instructions[root.operands[1]]
         return sum(array.nbytes for array in results(root))
@@ -151,7 +166,7 @@ class _Walk:
         return [data[buffer] for buffer in kernel.source.outputs]
 
     def _xla_kernel(self, instruction: hlo.Instruction) -> Launch:
-        thunk = self._thunks[instruction.name]
+        thunk = self._thunks[_as_symbol(instruction.name)]
         buffers = [self._values.buffer(array) for array in self._operands(instruction)]
         buffers += [self._values.unwritten(array) for array in results(instruction)]
         return kernels.count_launch(
