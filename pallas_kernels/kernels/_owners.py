@@ -21,7 +21,7 @@ from pallas_kernels import thread
 from pallas_kernels._sizes import ceil_div
 from pallas_kernels.kernels import blocks
 from pallas_kernels.kernels.rows import BLOCK, Rows, RowWork
-from pallas_kernels.launch import launch
+from pallas_kernels.launch import Target, launch
 from pallas_kernels.thread import Buffer, Scalar
 
 # The items of a bundle. More would lengthen the longest walk of one thread; fewer would cost launches and memory.
@@ -58,7 +58,7 @@ def reduce_segments(
 
     def run(body: Callable[..., None], rows: int, result: jax.Array | jax.ShapeDtypeStruct) -> jax.Array:
         def each_column(inputs: list[Buffer], outputs: list[Buffer], *_: list[Buffer]) -> None:
-            me = job.number(thread.block_id()) * job.index.type(BLOCK) + job.number(thread.thread_in_block())
+            me = _number_in_grid(job.index)
             row, column = blocks.divide(me, job.columns)
             thread.when(row < job.index.type(rows), lambda: body(_Column(job, inputs, column), row, outputs[0]))
 
@@ -79,6 +79,11 @@ def reduce_segments(
         items //= BUNDLE
         levels.append(run(_write_bundle, items, jax.ShapeDtypeStruct((items, job.columns, scalars), dtype)))
     return run(functools.partial(_write_segment, empty=empty), offsets.size - 1, output)
+
+
+def _number_in_grid(index: np.dtype) -> Scalar:
+    block_start = thread.convert(thread.block_id(), index) * index.type(BLOCK)
+    return block_start + thread.convert(thread.thread_in_block(), index)
 
 
 class _Walk(NamedTuple):
@@ -217,3 +222,33 @@ def _add_range(
     # The items on both sides of the bundles go first, while a sum is still small.
     sides = add(totals, _Walk(start=start, stop=stop, gap=first_bundle * number(BUNDLE), skipped=skipped))
     return thread.cond(has_bundles, lambda: _add_range(sides, first_bundle, end_bundle, above), lambda: sides)
+
+
+def first_ranks(keys: jax.Array, segments: int, *, name: str, target: Target) -> jax.Array:
+    """For each number up to and including `segments`, how many of the ascending int32 `keys` are smaller."""
+    # The last block's spare threads may be numbered past 2³¹.
+    index = np.dtype(np.int64)
+
+    def search(inputs: list[Buffer], outputs: list[Buffer], *_: list[Buffer]) -> None:
+        me, exists = blocks.clamp(_number_in_grid(index), segments + 1)
+        segment = thread.convert(me, np.int32)
+        # The answer lies from `low` to `low + length`, and every thread halves that as often.
+        low: Scalar = np.int32(0)
+        length = keys.size
+        while length:
+            half = ceil_div(length, 2)
+            is_smaller = thread.load(inputs[0], blocks.shifted(low, half - 1)) < segment
+            low = thread.apply("select", is_smaller, blocks.shifted(low, half), low)
+            length -= half
+        thread.store(outputs[0], segment, low, mask=exists)
+
+    (ranks,) = launch(
+        search,
+        name=name,
+        blocks=ceil_div(segments + 1, BLOCK),
+        block_size=BLOCK,
+        inputs=[keys],
+        outputs=[jax.ShapeDtypeStruct((segments + 1,), np.int32)],
+        target=target,
+    )
+    return ranks

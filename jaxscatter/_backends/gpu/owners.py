@@ -19,7 +19,7 @@ from jaxscatter._core.layout import Layout
 from jaxscatter._core.program import Grouping, Operands
 from jaxscatter._scalarize import passes, scalars
 from jaxscatter._scalarize.ir import Region
-from pallas_kernels.kernels import _owners, _products
+from pallas_kernels.kernels import _owners
 from pallas_kernels.launch import Target
 from pallas_kernels.thread import Buffer, Scalar
 
@@ -62,7 +62,8 @@ def _group(keys: Keys, operands: Operands, target: Target) -> Grouping:
         return lax.sort_key_val(*as_they_are(clean), is_stable=True)
 
     ascending, order = lax.cond(jnp.all(clean[:-1] <= clean[1:]), as_they_are, sort, clean)
-    return Grouping(order=order, offsets=_products.group_offsets(ascending, keys.segments, target))
+    name = f"{keys.layout.program.name} offsets"
+    return Grouping(order=order, offsets=_owners.first_ranks(ascending, keys.segments, name=name, target=target))
 
 
 class _SegmentWork(Work):
