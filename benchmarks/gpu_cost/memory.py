@@ -31,7 +31,7 @@ _SWAP_LOOP_INSTRUCTIONS = 5
 # An address is hot if this share of the sampled blocks hit it. Chance meetings say nothing of the other blocks.
 _HOT_SHARE = 0.7
 _EVENTS = {"ld": "load", "st": "store", "red": "atomic", "atom": "atomic"}
-_INTEGER_ATOMICS = {"add": np.add, "max": np.maximum, "min": np.minimum, "or": np.bitwise_or, "and": np.bitwise_and}
+_ATOMICS = {"add": np.add, "max": np.maximum, "min": np.minimum, "or": np.bitwise_or, "and": np.bitwise_and}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -199,10 +199,10 @@ class Memory:
             memory[where] = self._operand(access, 1).view(np.uint8)
         elif access.instruction.op == "atom":
             self._atomics_in_turn(access, memory.view(access.dtype), owners, offsets // access.width)
-        elif "f" not in access.type_name:  # A sum of floats steers nothing, so it is not taken.
+        elif "f16" not in access.type_name:  # A sum that stayed zero would be skipped. None of ours has 16 bits.
             dtype = ptx_arithmetic.TYPES[access.type_name]
             values = self._operand(access, 1)[:, 0].view(dtype)
-            _integer_atomic(access).at(memory.view(dtype), (owners, offsets // access.width), values)
+            _atomic_function(access).at(memory.view(dtype), (owners, offsets // access.width), values)
 
     def _atomics_in_turn(self, access: _Access, items: np.ndarray, owners: np.ndarray, indices: np.ndarray) -> None:
         modifiers = access.instruction.modifiers
@@ -215,7 +215,7 @@ class Memory:
                 items[where] = last[k]
             elif "cas" not in modifiers and "f" not in access.type_name:
                 dtype = ptx_arithmetic.TYPES[access.type_name]
-                _integer_atomic(access).at(items.view(dtype), where, first.view(dtype)[k])
+                _atomic_function(access).at(items.view(dtype), where, first.view(dtype)[k])
         self._give(access, old.view(np.uint8))
 
     def _sectors_by_buffer(self, *events: str) -> np.ndarray:
@@ -246,8 +246,8 @@ class Memory:
         return int(hits[blocks >= _HOT_SHARE * len(self._shared)].max(initial=0))
 
 
-def _integer_atomic(access: _Access) -> np.ufunc:
+def _atomic_function(access: _Access) -> np.ufunc:
     for name in access.instruction.modifiers:
-        if name in _INTEGER_ATOMICS:
-            return _INTEGER_ATOMICS[name]
+        if name in _ATOMICS:
+            return _ATOMICS[name]
     raise NotImplementedError(f"unknown PTX instruction: {access.instruction.text}")
