@@ -172,3 +172,9 @@ def test_a_few_updates_keep_their_kernel_where_xla_would_change_the_result_or_wa
     choices, report = described(update, floats(2_000_000, 8, dtype=dtype), np.arange(256), floats(256, 8, dtype=dtype))
     assert "pallas" in [choice.name for choice in choices]
     assert_no_pass_over_the_table(report.module, report.temp_bytes)
+
+
+@pytest.mark.slow
+def test_updates_that_may_make_a_long_sum_keep_their_kernel():
+    choices, _ = described(moved_towards, floats(10_000, 64), np.arange(2000), floats(2000, 64))
+    assert "pallas" in [choice.name for choice in choices]

@@ -81,10 +81,10 @@ class _Walk:
         else:
             try:
                 self.launches.append(dataclasses.replace(self._launch(instruction), repeats=repeats))
-            except NotImplementedError as error:
+            except NotImplementedError:
                 if instruction.opcode == "custom-call":  # The checks know every instruction of our own kernels.
                     raise
-                self.uncounted.append(f"{instruction.name}, for {error}")
+                self.uncounted.append("a kernel that the interpreter cannot run")
 
     def _visit_loop(self, loop: hlo.Instruction, repeats: int) -> None:
         """Takes every turn to cost what the first does."""
@@ -132,7 +132,7 @@ class _Walk:
         while root.opcode == "bitcast":
             root = self._module.instructions[root.operands[0]]
         if root.opcode not in _COPIES:
-            raise NotImplementedError("want of its grid")
+            raise NotImplementedError(f"no grid is known for {instruction.name}")
         if root.opcode == "dynamic-update-slice":
             root = self._module.instructions[root.operands[1]]
         return sum(array.nbytes for array in results(root))

@@ -9,8 +9,9 @@ import numpy as np
 
 from jaxscatter._backends.choose import work
 from jaxscatter._backends.choose.implementations import asks_for_gpu_kernels
-from jaxscatter._backends.choose.writing import sums_exactly
+from jaxscatter._backends.choose.writing import kernel_layout, sums_exactly
 from jaxscatter._backends.environment import Environment
+from jaxscatter._core.drift import needs_second_level
 from jaxscatter._core.dtypes import INT32
 from jaxscatter._core.jaxprs import pick
 from jaxscatter._core.program import Input, Operands, Options, Output, Program, grid_axes, id_slots
@@ -90,9 +91,11 @@ def with_few_updates_left_to_xla(program: Program, operands: Operands, environme
         return program
     is_plain_sum = output.reduction.name == "sum" and not output.overwrites
     has_atomics = output.dtype == output.accumulator and output.dtype.kind in "fiu" and output.dtype.itemsize >= 4
-    if is_plain_sum and has_atomics and work.of(program.body).is_regular:
-        return program.replace(obstacle=_TWO_LAUNCHES)
-    return program
+    if not (is_plain_sum and has_atomics and work.of(program.body).is_regular):
+        return program
+    if needs_second_level(kernel_layout(program, operands), 0):  # Only the kernels bound such a sum's error.
+        return program
+    return program.replace(obstacle=_TWO_LAUNCHES)
 
 
 def needs_small_table(program: Program, operands: Operands, output: Output, environment: Environment) -> bool:
