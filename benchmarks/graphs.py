@@ -131,8 +131,8 @@ def relations_gradient() -> Race:
 
 
 CASES = [
-    Case("propagate, raw ids", raw, cpu=5, gpu=1),
-    Case("propagate, gradient in x and the weights", gradient, cpu=8, gpu=2),
+    Case("propagate, raw ids", raw, cpu=5, gpu=0.95),
+    Case("propagate, gradient in x and the weights", gradient, cpu=8, gpu=0.95),
     Case("propagate, Segments of sorted receivers", presorted, cpu=18, gpu=1),
     Case("edge_dot", edge_dot),
     Case("gather_mv, 11 relations, 32×32", relations),

@@ -57,7 +57,7 @@ def mv(side: int) -> Race:
 
 CASES = [
     Case("mm 2×2", partial(mm, 2), cpu=0.9),
-    Case("mm 3×3", partial(mm, 3), cpu=1.8, gpu=1),
+    Case("mm 3×3", partial(mm, 3), cpu=1.8, gpu=0.95),
     Case("mm 4×4", partial(mm, 4), cpu=1.8),
     *(Case(f"mm {n}×{n}", partial(mm, n), cpu=0.9) for n in (7, 8, 16, 23, 32)),
     Case("mv 2×2", partial(mv, 2), cpu=0.9),

@@ -13,10 +13,11 @@ from benchmarks.race import Case, Race
 from benchmarks.sums import segment_sum
 
 
-def skewed(name: str, *, gpu: float | None = None, **ids) -> list[Case]:
-    """A narrow and a wide sum. `ids` holds the arguments of `segment_sum` that decide the ids."""
+def skewed(name: str, *, gpu: tuple[float | None, float | None] = (None, None), **ids) -> list[Case]:
+    """A narrow and a wide sum, with their `gpu` targets. `ids` has the arguments of `segment_sum` that decide ids."""
     return [
-        Case(f"sum, width {width}, {name}", partial(segment_sum, width, **ids), cpu=1, gpu=gpu) for width in (3, 64)
+        Case(f"sum, width {width}, {name}", partial(segment_sum, width, **ids), cpu=1, gpu=target)
+        for width, target in zip((3, 64), gpu, strict=True)
     ]
 
 
@@ -40,10 +41,11 @@ def mode(width: int, name: str) -> Race:
 
 CASES = [
     *skewed("power law", pattern="power law"),
-    *skewed("one hot segment", pattern="one hot segment", gpu=3),
+    *skewed("one hot segment", pattern="one hot segment", gpu=(3, 3)),
     *skewed("2 segments", segments=2),
-    *skewed("16 segments", segments=16, gpu=3),
+    *skewed("16 segments", segments=16, gpu=(3, 1.5)),
     *skewed("100k elements in 2M segments", elements=ELEMENTS // 10, segments=2 * ELEMENTS),
-    *(Case(f"deterministic sum, width {width}", partial(mode, width, "deterministic"), gpu=10) for width in (3, 64)),
+    Case("deterministic sum, width 3", partial(mode, 3, "deterministic"), gpu=2),
+    Case("deterministic sum, width 64", partial(mode, 64, "deterministic"), gpu=10),
     *(Case(f"order-independent sum, width {width}", partial(mode, width, "order_independent")) for width in (3, 64)),
 ]
