@@ -13,6 +13,7 @@ from absl import app, flags, logging
 
 import jaxscatter as js
 from benchmarks import (
+    awkward,
     composed,
     fused,
     graphs,
@@ -51,6 +52,7 @@ _MODULES = (
     robots,
     fused,
     composed,
+    awkward,
 )
 CASES = [case for module in _MODULES for case in module.CASES]
 _FIGURES = ("Ours, ms", "Stock JAX", "Target", "Rewrite", "Peers", "Bytes alone", "Compile, s (stock)", "Scratch, MB")

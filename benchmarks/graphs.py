@@ -8,9 +8,10 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 import numpy as np
+from scipy import sparse
 
 import jaxscatter as js
-from benchmarks import inputs
+from benchmarks import bodies, inputs
 from benchmarks.inputs import ELEMENTS, SEGMENTS
 from benchmarks.race import Case, Race, torch_peer
 
@@ -80,6 +81,29 @@ def presorted() -> Race:
     return Race(args=(x, weights, senders, segments, offsets), ours=ours, stock=stock, peers=torch_peer(bags))
 
 
+def mesh_matrix(side: int = 24) -> Race:
+    """A stiffness matrix's product with a vector. Each vertex has three unknowns, and meets those of its cells."""
+    vertices, cells = bodies.cube_mesh(side)
+    pairs = np.repeat(cells, 8, 1).ravel(), np.tile(cells, 8).ravel()
+    meets = sparse.coo_array((np.ones(cells.size * 8), pairs), shape=(len(vertices),) * 2).tocsr()
+    matrix = sparse.kron(meets, np.ones((3, 3)), format="csr")
+    count = matrix.shape[0]
+    weights = inputs.normal(matrix.nnz).astype(np.float64)
+
+    def ours(x, weights, columns, rows):
+        return js.propagate(x, columns, rows, weights=weights)
+
+    def stock(x, weights, columns, rows):
+        return jax.ops.segment_sum(x[columns] * weights, rows.ids, count, indices_are_sorted=True)
+
+    def by_scipy(x, weights, columns, rows):
+        return partial(sparse.csr_array((weights, columns, matrix.indptr)).dot, x)
+
+    rows = js.Segments.from_offsets(matrix.indptr, matrix.nnz)
+    args = (inputs.normal(count).astype(np.float64), weights, matrix.indices, rows)
+    return Race(args=args, ours=ours, stock=stock, peers={"scipy": by_scipy})
+
+
 def edge_dot() -> Race:
     def stock(a, b, senders, receivers):
         return (a[senders] * b[receivers]).sum(-1)
@@ -115,6 +139,13 @@ def many_relations() -> Race:
     return Race(args=_relation_args(4000), ours=js.gather_mv, stock=_gathered_product)
 
 
+def large_relations() -> Race:
+    """The stock form is one product with every matrix, since a matrix for each element would not fit in memory."""
+    ids = inputs.ids(elements=20_000, segments=4)
+    args = (inputs.normal(4, 256, 256), ids, inputs.normal(ids.size, 256))
+    return Race(args=args, ours=js.gather_mv, stock=_one_hot_product)
+
+
 def relations_gradient() -> Race:
     def pullback(product, matrices, ids, x, cotangent):
         _, pull = jax.vjp(lambda matrices, x: product(matrices, ids, x), matrices, x)
@@ -134,8 +165,10 @@ CASES = [
     Case("propagate, raw ids", raw, cpu=5, gpu=0.95),
     Case("propagate, gradient in x and the weights", gradient, cpu=8, gpu=0.95),
     Case("propagate, Segments of sorted receivers", presorted, cpu=18, gpu=1),
+    Case("propagate, f64 matrix of a hexahedral mesh times a vector", mesh_matrix, x64=True),
     Case("edge_dot", edge_dot),
     Case("gather_mv, 11 relations, 32×32", relations),
     Case("gather_mv, 4,000 matrices, 32×32", many_relations),
+    Case("gather_mv, 4 matrices, 256×256", large_relations, cpu=1),
     Case("gather_mv, 11 relations, gradient", relations_gradient, cpu=4, gpu=1),
 ]

@@ -8,14 +8,17 @@ import numpy as np
 from scipy.spatial import KDTree
 
 import jaxscatter as js
-from benchmarks import bodies, inputs
+from benchmarks import bodies, drjit_kernels, inputs
 from benchmarks.race import Case, Race, warp_peer
 
 
 def polar() -> Race:
     matrices = np.eye(3, dtype=np.float32) + 0.25 * inputs.normal(250_000, 3, 3)
     return Race(
-        args=[matrices], ours=js.map(bodies.polar_factor), stock=jax.vmap(bodies.polar_factor), peers=warp_peer("polar")
+        args=[matrices],
+        ours=js.map(bodies.polar_factor),
+        stock=jax.vmap(bodies.polar_factor),
+        peers=warp_peer("polar") | {"drjit": drjit_kernels.polar},
     )
 
 
@@ -108,8 +111,8 @@ def hexahedra() -> Race:
 
 CASES = [
     Case("map: polar factor by Newton's iteration", polar, cpu=40, gpu=10),
-    Case("map: Neo-Hookean forces", tet_forces, cpu=5, gpu=2),
-    Case("map: Lennard-Jones forces", pair_forces, cpu=4),
+    Case("map: Neo-Hookean forces", tet_forces, cpu=6, gpu=2),
+    Case("map: Lennard-Jones forces", pair_forces, cpu=5),
     Case("map: particles to 27 grid nodes", particles_to_grid, cpu=1),
     Case("map: residual of hexahedra", hexahedra, cpu=1),
 ]

@@ -23,6 +23,7 @@ from jaxscatter._backends.cpu import machine
 
 # A contender runs for about this long in each round, and at least once.
 _TURN_SECONDS = 0.03
+_SHORT_TURN_SECONDS = 0.005
 # A contender that has used this long takes no more turns after its third.
 _PATIENCE_SECONDS = 2.0
 
@@ -190,14 +191,18 @@ def _check(race: Race, name: str, got: Any, expected: Any) -> None:
             raise AssertionError(f"{name} differs from stock JAX by {error:.1e}")
 
 
-def _calls_in_a_turn(work: Callable[[], Any]) -> int:
-    seconds = min(_turn(work, calls=1), _turn(work, calls=1))
-    return max(int(_TURN_SECONDS / seconds), 1)
+def _calls_in_a_turn(work: Callable[[], Any], turn: float) -> int:
+    seconds = _turn(work, calls=1)
+    if seconds < 10 * turn:
+        seconds = min(seconds, _turn(work, calls=1))
+    return max(int(turn / seconds), 1)
 
 
-def _median_seconds(works: Mapping[str, Callable[[], Any]], rounds: int) -> dict[str, float]:
+def _median_seconds(
+    works: Mapping[str, Callable[[], Any]], rounds: int, turn: float = _TURN_SECONDS
+) -> dict[str, float]:
     """The time of a call of each. They take turns, so that a change in the machine's load falls on all."""
-    calls = {name: _calls_in_a_turn(work) for name, work in works.items()}
+    calls = {name: _calls_in_a_turn(work, turn) for name, work in works.items()}
     times: dict[str, list[float]] = {name: [] for name in works}
     for _ in range(rounds):
         for name, work in works.items():
@@ -217,6 +222,18 @@ def _chained(function: Callable[..., Any], table: Any, *args: Any) -> Callable[[
         return table
 
     return work
+
+
+def speedup(ours: Callable[..., Any], stock: Callable[..., Any], args: Sequence[Any], rounds: int) -> float:
+    """A short race of two functions that give one array. Checks some of its rows, and gives the ratio of the times."""
+    args = jax.device_put(list(args))
+    works = {"ours": functools.partial(jax.jit(ours), *args), "stock": functools.partial(jax.jit(stock), *args)}
+    got, expected = (np.asarray(work()) for work in works.values())
+    step = len(expected) // 1000 + 1
+    size = np.abs(np.nan_to_num(expected[::step], neginf=0)).max()
+    np.testing.assert_allclose(got[::step], expected[::step], rtol=0, atol=1e-3 * size)
+    seconds = _median_seconds(works, rounds, _SHORT_TURN_SECONDS)
+    return seconds["stock"] / seconds["ours"]
 
 
 def run(race: Race, rounds: int, peers: bool) -> Result:

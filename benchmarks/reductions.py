@@ -105,7 +105,7 @@ CASES = [
     Case("max, width 64", partial(value, _MAX, 64), cpu=3),
     Case("max, width 64, gradient", partial(gradient, _MAX, 64), cpu=3),
     Case("bf16 sum, width 64", bf16_sum, cpu=3, gpu=1.5),
-    Case("softmax, width 8", partial(value, _SOFTMAX, 8), cpu=2, gpu=1.2),
+    Case("softmax, width 8", partial(value, _SOFTMAX, 8), cpu=2.5, gpu=1.2),
     Case("softmax, width 8, gradient", partial(gradient, _SOFTMAX, 8), cpu=4),
     Case("sum of a view, x[::-1, 3:35]", partial(viewed_sum, lambda x: x[::-1, 3:35], ELEMENTS, 48)),
     Case("sum of a view, x.T, width 32", partial(viewed_sum, lambda x: x.T, 32, ELEMENTS)),

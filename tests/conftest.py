@@ -21,6 +21,7 @@ import pytest
 from jax.experimental.compilation_cache import compilation_cache
 
 import jaxscatter as js
+from jaxscatter._backends.choose import accumulating, cost
 from jaxscatter._backends.cpu import cache
 from tests import slow_slice
 
@@ -139,6 +140,24 @@ def _compile_quickly(request, monkeypatch):
     is_quick = not (ON_GPU or is_marked)
     monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", str(int(is_quick)))
     jax.config.update("jax_disable_most_optimizations", is_quick)
+
+
+@pytest.fixture(autouse=True)
+def _small_data_stands_for_large(request, monkeypatch):
+    """By default a CPU leaves tiny work to XLA, and most tests would then miss the kernels that they are about."""
+    if "true_thresholds" not in request.fixturenames:
+        monkeypatch.setattr(cost, "_TINY_POINTS", 0)
+
+
+@pytest.fixture
+def true_thresholds():
+    """For a test of what is left to XLA."""
+
+
+@pytest.fixture
+def prefer_schedule(monkeypatch):
+    """Makes one of the CPU's schedules the cheapest wherever it can serve, whatever this machine's caches are."""
+    return lambda name: monkeypatch.setattr(accumulating.Model, name, lambda self: 0)
 
 
 @pytest.fixture

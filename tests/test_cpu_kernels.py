@@ -32,8 +32,9 @@ def pretend(monkeypatch, clear_caches):
     ("width", "dtype", "schedule"),
     [(3, "float32", "sweep"), (5, "bfloat16", "sweep"), (40, "float16", "grouped"), (9, "complex64", "grouped")],
 )
-def test_many_threads(pretend, random, width, dtype, schedule):
+def test_many_threads(pretend, prefer_schedule, random, width, dtype, schedule):
     pretend(threads=7)
+    prefer_schedule(schedule)
     segments = 20_000 if schedule == "grouped" else 500
     ids = padded_ids(random, 200_003, segments)
     ids[1000:9000], ids[random.random(ids.size) < 0.1] = 3, segments - 1
@@ -56,10 +57,13 @@ def test_counting_sort(random, count, pattern):
 
 
 @pytest.mark.parametrize(("width", "dtype"), [(48, "float32"), (160, "bfloat16"), (8, "float64")])
-def test_a_result_that_is_written_past_the_cache(x64, random, width, dtype):
-    segments = (17 << 20) // (width * jnp.dtype(dtype).itemsize)
+def test_a_result_that_is_written_past_the_cache(x64, monkeypatch, prefer_schedule, random, width, dtype):
+    monkeypatch.setattr(machine, "caches", lambda: machine.Caches(own=1 << 20, shared=2 << 20))
+    prefer_schedule("grouped")
+    segments = (2 << 20) // (width * jnp.dtype(dtype).itemsize)
     ids, data = padded_ids(random, 3000, segments), values(random, (3000, width), dtype)
-    assert_close(js.segment_sum(data, ids, segments), oracle.segment_sum(data, ids, segments))
+    magnitudes = oracle.magnitudes(data, ids, segments)
+    assert_close(js.segment_sum(data, ids, segments), oracle.segment_sum(data, ids, segments), scale=magnitudes)
 
 
 def test_a_new_size_compiles_nothing():

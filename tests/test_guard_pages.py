@@ -66,9 +66,16 @@ def _hostile(random, shape, bound):
 
 
 @pytest.mark.parametrize(
-    ("elements", "segments", "width", "dtype"), [(3001, 7, 1, "f4"), (333, 70, 3, "f2"), (5003, 8000, 39, "f4")]
+    ("schedule", "elements", "segments", "width", "dtype"),
+    [
+        ("sweep", 3001, 7, 1, "f4"),
+        ("sweep", 333, 70, 3, "f2"),
+        ("grouped", 5003, 8000, 39, "f4"),
+        ("divided", 4099, 20_000, 5, "f4"),
+    ],
 )
-def test_rows(guarded, random, elements, segments, width, dtype):
+def test_rows(guarded, prefer_schedule, random, schedule, elements, segments, width, dtype):
+    prefer_schedule(schedule)
     ids, x = _hostile(random, elements, segments), values(random, (elements, width), dtype)
 
     @jax.jit
@@ -90,11 +97,34 @@ def test_rows(guarded, random, elements, segments, width, dtype):
     assert_close(work(x, ordered)[0], oracle.segment_sum(x, ordered, segments), scale=magnitudes)
 
 
-def test_a_forged_grouping(guarded, random):
+def test_a_forged_grouping(guarded, prefer_schedule, random):
+    prefer_schedule("grouped")
     ids, x = _hostile(random, 3000, 50), values(random, (3000, 17))
     structure = jax.tree.structure(js.Segments(ids, 50))
     forged = structure.unflatten([ids, _hostile(random, 3000, 3000), _hostile(random, 51, 3000)])
     assert np.isfinite(js.propagate(x, ids, forged, weights=x[:, 0])).all()
+
+
+def test_a_forged_grouping_of_long_runs_and_sorted_segments(guarded, random):
+    """The order looks as if the elements lay in runs, and the offsets are hostile."""
+    ids = _hostile(random, 8001, 300)
+    x = values(random, 8001)
+    structure = jax.tree.structure(js.Segments(ids, 300))
+    order = np.where(np.arange(8001) % 7 == 3, ids, np.arange(8001, dtype=np.int32))
+    places = np.linspace(0, 8000, 16).astype(np.int32)
+    order[places] = places
+    forged = structure.unflatten([ids, order, _hostile(random, 301, 8001)])
+    assert np.isfinite(js.propagate(x, ids, forged, weights=x)).all()
+    assert js.segment_rank(forged, by=x).shape == ids.shape
+
+
+def test_scans_and_selections(guarded, random):
+    unsorted = _hostile(random, 333, 7)
+    x = values(random, (333, 19))
+    for ids in (unsorted, np.sort(unsorted.view("u4")).view("i4")):
+        assert np.isfinite(js.segment_cummax(x, ids, 7)[ids == 0]).all()
+    assert js.compact(ids == 0, x, size=400)[1] == (ids == 0).sum()
+    assert js.Segments.from_counts(np.array([3, 0, 40]), 45).ids.tolist() == [0] * 3 + [2] * 40 + [3] * 2
 
 
 @pytest.mark.parametrize("elements", [5, 19])
@@ -111,7 +141,7 @@ def test_bodies_and_products(guarded, random, elements):
 
 def _overrun():
     jit.call = lambda kernel, aliases: _call_on_guarded_buffers(kernel, aliases, shortened=1)
-    js.segment_sum(jnp.ones(100), jnp.zeros(100, int), 1).block_until_ready()
+    js.segment_sum(jnp.ones(100), jnp.zeros(100, int), 1, implementation="native").block_until_ready()
 
 
 def test_the_guard_catches_a_buffer_that_is_one_item_short(native):

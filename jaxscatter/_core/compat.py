@@ -19,8 +19,8 @@ try:
     from jax._src.checkify import checkify_jaxpr, error_checks
     from jax._src.compilation_cache import _initialize_cache
     from jax._src.config import _check_vma, compute_on_context_manager
+    from jax._src.core import EvalTrace, internal_mutable_array_effect, trace_ctx
     from jax._src.core import Trace as Trace
-    from jax._src.core import internal_mutable_array_effect, trace_ctx
     from jax._src.interpreters.batching import batch_jaxpr2
     from jax._src.interpreters.mlir import core_call_lowering
     from jax._src.interpreters.partial_eval import DynamicJaxprTrace, lower_jaxpr2
@@ -114,6 +114,11 @@ def is_staging() -> bool:
     while trace is not None and not isinstance(trace, DynamicJaxprTrace):
         trace = getattr(trace, "parent_trace", None)
     return trace is not None
+
+
+def is_eager() -> bool:
+    """Whether operations run at once, with no transform under way."""
+    return type(trace_ctx.trace) is EvalTrace
 
 
 def current_trace() -> Any:

@@ -83,12 +83,14 @@ class Ids(Record):
     """An array of ids, of which those outside `[0, bound)` are bad.
 
     Axes that are None hold several ids for one element, its *positions*. They lead the block of every array that
-    these ids address. `grouped` says that a `Grouping` comes with the ids.
+    these ids address. `grouped` says that a `Grouping` comes with the ids. Those that `marks_overwritten` are a
+    program's last, and its last guard: they are bad for each element whose update a later one replaces.
     """
 
     dims: Dims
     bound: int
     grouped: bool = False
+    marks_overwritten: bool = False
 
 
 @dataclasses.dataclass(frozen=True)

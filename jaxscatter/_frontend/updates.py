@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from typing import Any
 
@@ -51,7 +52,8 @@ def without_overwritten(grid: Segmentation) -> Segmentation:
         lost = _overwritten_by_sorting(alone)
     else:
         lost = _overwritten_by_table(alone)
-    return grid.with_index(Index(ids=lost, bound=1).placed(alone.element_dims))
+    placed = Index(ids=lost, bound=1).placed(alone.element_dims)
+    return grid.with_index(dataclasses.replace(placed, spec=placed.spec.replace(marks_overwritten=True)))
 
 
 def _overwritten_by_table(alone: Segmentation) -> Array:

@@ -16,6 +16,7 @@ from jaxscatter._core.dtypes import floating
 from jaxscatter._core.program import By, Output, along
 from jaxscatter._core.reductions import MAX, MIN, SUM
 from jaxscatter._frontend import checks
+from jaxscatter._frontend.dispatch import jitted_when_eager
 from jaxscatter._frontend.options import OptionKeywords, resolve
 from jaxscatter._frontend.rowwise import Grid, Placed, Segmentation, multiply
 from jaxscatter._frontend.segments import Index, Segments
@@ -118,6 +119,7 @@ def propagate(
     return fill_empty(grid, result, fill_value)
 
 
+@jitted_when_eager
 def edge_dot(
     a: ArrayLike,
     b: ArrayLike,
@@ -177,6 +179,7 @@ def _matrix_elements(ids: tuple[int, ...], x: tuple[int, ...]) -> tuple[int, ...
         ) from None
 
 
+@jitted_when_eager
 def gather_mv(
     matrices: ArrayLike, matrix_ids: ArrayLike | Segments, x: ArrayLike, **options: Unpack[OptionKeywords]
 ) -> Array:

@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 from jaxscatter._core import compat
 from jaxscatter._core.program import Along, By, along, grid_axes
 from jaxscatter._frontend import checks
+from jaxscatter._frontend.dispatch import jitted_when_eager
 from jaxscatter._frontend.options import OptionKeywords, resolve
 from jaxscatter._frontend.rowwise import Segmentation
 from jaxscatter._frontend.segments import Index, Segments, indices
@@ -60,6 +61,7 @@ def scatter(
     return compat.weak_like(combine_into(grid, operand, updates, op), operand)
 
 
+@jitted_when_eager
 def gather(x: ArrayLike, ids: IdsLike, axis: int = 0, fill_value: Any = 0, **options: Unpack[OptionKeywords]) -> Array:
     """Picks slices of `x`, as `jnp.take` does. Its gradient is a `segment_sum`.
 
@@ -140,6 +142,7 @@ def scatter_along_axis(
     return compat.weak_like(combine_into(grid, operand, updates, op), operand)
 
 
+@jitted_when_eager
 def gather_along_axis(
     x: ArrayLike, ids: ArrayLike | Segments, axis: int, fill_value: Any = 0, **options: Unpack[OptionKeywords]
 ) -> Array:

@@ -13,6 +13,7 @@ from jaxscatter._core import compat, jaxprs
 from jaxscatter._core.compat import EighResult
 from jaxscatter._core.dtypes import floating, widened
 from jaxscatter._frontend import bodies, checks
+from jaxscatter._frontend.dispatch import jitted_when_eager
 from jaxscatter._frontend.options import OptionKeywords, resolve
 from jaxscatter._frontend.views import View
 from jaxscatter._primitives.primitive import with_arguments
@@ -25,6 +26,7 @@ def _weak_like(results: Any, *operands: Array | View) -> Any:
     return jax.tree.map(lambda x: compat.weak_like(x, *operands), results)
 
 
+@jitted_when_eager
 def det(a: ArrayLike | View, **options: Unpack[OptionKeywords]) -> Array:
     """Determinants, by elimination with pivoting. Derivatives hold at any rank.
 
@@ -47,6 +49,7 @@ def det(a: ArrayLike | View, **options: Unpack[OptionKeywords]) -> Array:
     return _weak_like(result, checked) if checked.shape[-1] in (2, 3) else result
 
 
+@jitted_when_eager
 def inv(a: ArrayLike | View, **options: Unpack[OptionKeywords]) -> Array:
     """Inverses, by elimination with pivoting.
 
@@ -65,6 +68,7 @@ def inv(a: ArrayLike | View, **options: Unpack[OptionKeywords]) -> Array:
     return run(INV, [matrices(a, "inv")], options)
 
 
+@jitted_when_eager
 def solve(a: ArrayLike | View, b: ArrayLike | View, **options: Unpack[OptionKeywords]) -> Array:
     """Solves `a @ x = b`, by elimination with pivoting.
 
@@ -93,6 +97,7 @@ def solve(a: ArrayLike | View, b: ArrayLike | View, **options: Unpack[OptionKeyw
     return _weak_like(run(SOLVE, [left, right], options), left, right)
 
 
+@jitted_when_eager
 def cholesky(
     a: ArrayLike | View, *, upper: bool = False, symmetrize_input: bool = True, **options: Unpack[OptionKeywords]
 ) -> Array:
@@ -116,6 +121,7 @@ def cholesky(
     return _weak_like(run(CHOLESKY, [checked], options, upper=upper, symmetrize_input=symmetrize_input), checked)
 
 
+@jitted_when_eager
 def eigh(
     a: ArrayLike | View, UPLO: str | None = None, symmetrize_input: bool = True, **options: Unpack[OptionKeywords]
 ) -> EighResult:
@@ -153,6 +159,7 @@ def _rotatable(a: ArrayLike | View, operation: str, rotation: bool) -> Array | V
     return checked
 
 
+@jitted_when_eager
 def svd(
     a: ArrayLike | View,
     full_matrices: bool = True,
@@ -202,6 +209,7 @@ def svd(
     return _weak_like(results, checked)
 
 
+@jitted_when_eager
 def polar(
     a: ArrayLike | View,
     side: Literal["right", "left"] = "right",

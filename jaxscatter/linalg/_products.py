@@ -13,6 +13,7 @@ from jaxscatter._backends import choose
 from jaxscatter._core import compat
 from jaxscatter._core.program import Output, along
 from jaxscatter._frontend import bodies, checks
+from jaxscatter._frontend.dispatch import jitted_when_eager
 from jaxscatter._frontend.options import OptionKeywords, resolve
 from jaxscatter._frontend.rowwise import Grid, Placed, multiply
 from jaxscatter.linalg._batches import over_batch
@@ -55,6 +56,7 @@ def _product(name: str, a: Any, b: Any, b_name: str, b_rank: int, keywords: Opti
     return compat.weak_like(grid.run(multiply, inputs, output), a, b)
 
 
+@jitted_when_eager
 def mm(a: ArrayLike, b: ArrayLike, **options: Unpack[OptionKeywords]) -> Array:
     """Multiplies batches of small matrices, in true f32 (never TF32). Half precision is summed in f32.
 
@@ -73,6 +75,7 @@ def mm(a: ArrayLike, b: ArrayLike, **options: Unpack[OptionKeywords]) -> Array:
     return _product("linalg.mm", a, b, b_name="b", b_rank=2, keywords=options)
 
 
+@jitted_when_eager
 def mv(a: ArrayLike, x: ArrayLike, **options: Unpack[OptionKeywords]) -> Array:
     """Multiplies a batch of small matrices by a batch of vectors, as `mm` does.
 

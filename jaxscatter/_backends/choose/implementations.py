@@ -8,7 +8,7 @@ from typing import NamedTuple
 import jax
 
 from jaxscatter._backends import cpu, gpu
-from jaxscatter._backends.choose.cost import DENSE, is_dense_layer
+from jaxscatter._backends.choose.cost import DENSE, is_dense_layer, why_xla_is_faster_on_a_cpu
 from jaxscatter._backends.choose.writing import kernel_layout
 from jaxscatter._backends.cpu import recall
 from jaxscatter._backends.environment import Cards, Environment
@@ -47,6 +47,8 @@ def implementation(program: Program, operands: Operands, environment: Environmen
         return Choice("xla", EMPTY)
     if not named and is_dense_layer(program):
         return Choice("xla", DENSE)
+    if not named and wanted == "native" and (reason := why_xla_is_faster_on_a_cpu(program, operands)):
+        return Choice("xla", reason)
     if reason := _unsupported(program, operands, wanted):
         message = f"{program.name} cannot become a kernel, because of {reason}"
         if named:

@@ -1,9 +1,18 @@
 """The CPU kernels: loop nests that are compiled with LLVM for the actual row, types and processor."""
 
+from jaxscatter._backends.cpu.compressed import compressed
+from jaxscatter._backends.cpu.divided import divided
 from jaxscatter._backends.cpu.grouped import grouped
 from jaxscatter._backends.cpu.lanes import element_of, lanes
 from jaxscatter._backends.cpu.sweep import by_table, sweep
 
-SCHEDULES = {"sweep": sweep, "by_table": by_table, "grouped": grouped, "lanes": lanes}
+SCHEDULES = {
+    "sweep": sweep,
+    "by_table": by_table,
+    "grouped": grouped,
+    "divided": divided,
+    "compressed": compressed,
+    "lanes": lanes,
+}
 
 __all__ = ["SCHEDULES", "element_of"]

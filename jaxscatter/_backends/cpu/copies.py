@@ -12,6 +12,9 @@ from jaxscatter._backends.cpu.frame import TASK_WORK, Frame, task_count
 from jaxscatter._backends.cpu.pointers import Pointer, Variable
 from jaxscatter._backends.cpu.values import Integer, Value, floor_power_of_two
 from jaxscatter._core.dtypes import part_type
+from jaxscatter._core.jaxprs import pick
+from jaxscatter._core.layout import Layout
+from jaxscatter._core.program import Options
 
 # A deterministic kernel is planned for this many threads, whatever the machine has.
 _PLANNED_THREADS = 32
@@ -19,6 +22,24 @@ _PLANNED_THREADS = 32
 _COPY_SHARE = 0.4
 # Items in one step of a fill or a merge. Copies start at multiples of it, so two never share a cache line.
 _STEP = 16
+
+
+def planned_threads(options: Options) -> int:
+    return _PLANNED_THREADS if options.deterministic else machine.threads()
+
+
+def affordable(layout: Layout, work: float) -> int:
+    """How many copies are worth their memory, and the work of filling and merging them."""
+    options = layout.program.options
+    threads = planned_threads(options)
+    outputs = pick(layout.program.outputs, layout.accumulating)
+    output_bytes = sum(math.prod(output.shape) * output.dtype.itemsize for output in outputs)
+    copy_bytes = sum(math.prod(output.shape) * output.accumulator.itemsize for output in outputs)
+    by_memory = (threads * output_bytes + 8 * layout.elements) / max(copy_bytes, 1)
+    by_merging = _COPY_SHARE * work / max(copy_bytes / 8, 1)
+    count = max(int(min(threads, by_memory, work / TASK_WORK, by_merging)), 1)
+    # A power of two divides evenly among most counts of threads.
+    return floor_power_of_two(count) if options.deterministic else count
 
 
 class _Scratch(NamedTuple):
@@ -43,7 +64,7 @@ class Copies:
         layout = frame.layout
         self._frame = frame
         self._kernel = frame.kernel
-        self._threads = _PLANNED_THREADS if frame.program.options.deterministic else machine.threads()
+        self._threads = planned_threads(frame.program.options)
         self._numbers = [number for number in range(len(layout.outputs)) if layout.accumulates(number)]
         # Tasks that differ along a leading axis which every output has cannot meet, and need no copies.
         leading = 0
@@ -52,7 +73,7 @@ class Copies:
                 break
             leading += 1
         apart = math.prod(sizes[:leading])
-        wanted = self._affordable()
+        wanted = affordable(layout, frame.work())
         if apart >= wanted:
             self.count = 1
             self._unit = math.prod(sizes[leading:])
@@ -69,21 +90,6 @@ class Copies:
         """Whether the output itself is the first copy."""
         output = self._frame.program.outputs[number]
         return output.dtype == output.accumulator
-
-    def _affordable(self) -> int:
-        """How many copies are worth their memory, and the work of filling and merging them."""
-        frame = self._frame
-        options = frame.program.options
-        threads = self._threads
-        outputs = [frame.program.outputs[number] for number in self._numbers]
-        output_bytes = sum(math.prod(output.shape) * output.dtype.itemsize for output in outputs)
-        copy_bytes = sum(math.prod(output.shape) * output.accumulator.itemsize for output in outputs)
-        by_memory = (threads * output_bytes + 8 * frame.layout.elements) / max(copy_bytes, 1)
-        work = frame.work()
-        by_merging = _COPY_SHARE * work / max(copy_bytes / 8, 1)
-        count = max(int(min(threads, by_memory, work / TASK_WORK, by_merging)), 1)
-        # A power of two divides evenly among most counts of threads.
-        return floor_power_of_two(count) if options.deterministic else count
 
     def _allocate(self, number: int) -> _Scratch:
         kernel = self._kernel

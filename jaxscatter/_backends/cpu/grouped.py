@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from jax import Array
 
-from jaxscatter._backends.cpu import sort
+from jaxscatter._backends.cpu import machine, sort
 from jaxscatter._backends.cpu.builder import Task
 from jaxscatter._backends.cpu.copies import clear
 from jaxscatter._backends.cpu.frame import Frame, Point, task_count, unravel
@@ -29,8 +29,6 @@ from jaxscatter._core.program import Grouping, Operands, row_major
 
 # How many elements ahead rows are asked for. Their ids are asked for twice as far ahead.
 _AHEAD = 16
-# A result this large would not stay in the cache, and would only push out the rows that are still to be read.
-_STREAMED_BYTES = 16 << 20
 
 
 def grouped(layout: Layout, operands: Operands) -> list[Array]:
@@ -58,7 +56,8 @@ class _Grouped:
         self._batch = [frame.grid[axis] for axis in keys.batch]
 
         output = layout.outputs[0]
-        streaming = output.nbytes >= _STREAMED_BYTES and rows.fills_lines()
+        # A large result would not stay in the cache, and would only push out the rows that are still to be read.
+        streaming = output.nbytes >= machine.caches().shared // 2 and rows.fills_lines()
         self._result = dataclasses.replace(frame.outputs[0], streaming=streaming)
         self._row = layout.row_size(output)
         # No shorter than a row, so that the blocks' sums take at most one scalar for each element.

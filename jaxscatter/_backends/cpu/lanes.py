@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 from jax import Array
@@ -11,13 +11,14 @@ from jax import Array
 from jaxscatter._backends.cpu import machine, memory, recall
 from jaxscatter._backends.cpu.builder import Task
 from jaxscatter._backends.cpu.copies import Copies
-from jaxscatter._backends.cpu.frame import Frame, Target
+from jaxscatter._backends.cpu.frame import Frame, Point, Target
 from jaxscatter._backends.cpu.pieces import PIECE
 from jaxscatter._backends.cpu.pointers import Pointer, Variable
 from jaxscatter._backends.cpu.spills import Spills
 from jaxscatter._backends.cpu.streams import Streams
 from jaxscatter._backends.cpu.values import Integer, Value
 from jaxscatter._backends.cpu.vectorize import Vectorizer
+from jaxscatter._core import jaxprs
 from jaxscatter._core.drift import RUN, can_drift
 from jaxscatter._core.dtypes import INT64, part_type
 from jaxscatter._core.layout import Layout
@@ -27,6 +28,9 @@ from jaxscatter._scalarize import element, passes
 # A block of up to this many items is committed by straight code; a larger one by a loop.
 _UNROLLED = 16
 _NOWHERE = -1
+_SHORT_AXES = 64
+# The values of a body of up to this many operations fit in 32 registers twice over, or nearly.
+_SHORT_LOOP = 256
 # What the arrays of all lanes may take of a thread's stack.
 _STACK_BYTES = 1 << 20
 
@@ -49,6 +53,15 @@ def _affordable(width: int, work: element.Element) -> int:
     return width
 
 
+def _interleaved(width: int, layout: Layout, work: element.Element) -> int:
+    """The lanes for a short loop, each of whose turns waits for the last. A second vector fills that wait."""
+    lane_axis, _ = plan(layout)
+    is_short_loop = jaxprs.has_loop(layout.program.body) and work.values.size() <= _SHORT_LOOP
+    has_registers = machine.host().has("avx512f")
+    is_possible = width > 1 and layout.grid[lane_axis] >= 2 * width and not any(layout.accumulating)
+    return 2 * width if is_short_loop and has_registers and is_possible else width
+
+
 def element_of(layout: Layout) -> element.Element:
     lane_axis, _ = plan(layout)
     return element.build(layout, INT64, lane_axis)
@@ -64,14 +77,21 @@ def lanes(layout: Layout, operands: Operands) -> list[Array]:
     return results
 
 
+def _inner_axes(layout: Layout, lane_axis: int) -> list[int]:
+    """The short axes that are stored within the lanes' own. A vector takes them while its lines are cached."""
+    later = [axis for axis in layout.element_axes if axis > lane_axis]
+    return later if not any(layout.accumulating) and layout.count(later) <= _SHORT_AXES else []
+
+
 def _build(layout: Layout, operands: Operands) -> Frame:
     lane_axis, width = plan(layout)
     frame = Frame(layout, operands, lane_axis)
-    width = _affordable(width, frame.element)
+    width = _affordable(_interleaved(width, layout, frame.element), frame.element)
     streamed = frame.element.streamed
     kernel = frame.kernel
     length = frame.grid[lane_axis]
-    outer_axes = [axis for axis in layout.element_axes if axis != lane_axis]
+    inner_axes = _inner_axes(layout, lane_axis)
+    outer_axes = [axis for axis in layout.element_axes if axis != lane_axis and axis not in inner_axes]
     outer_sizes = [layout.grid[axis] for axis in outer_axes]
     sizes = [*outer_sizes, math.ceil(layout.grid[lane_axis] / width)]
     copies = Copies(frame, [*outer_axes, lane_axis], sizes)
@@ -84,27 +104,35 @@ def _build(layout: Layout, operands: Operands) -> Frame:
                 # The last vector moves back to end with the axis, so no access needs a mask. Its repeated lanes store
                 # the same values again, and accumulate nothing.
                 lane = kernel.min(vector * width, length - width)
-                point = [*outer[:lane_axis], lane, *outer[lane_axis:]]
-                found = frame.lookup(point, width)
-                repeated = vector * width - lane
-                streams = Streams(frame, memories, width, is_fresh=kernel.vector(range(width)) >= repeated)
-                run = Vectorizer(kernel, frame.buffers, streams)
-                results = frame.element.split(run(frame.element.values, [*point, *found], width))
-                streams.finish()
-                for number, values in enumerate(results):
-                    if streamed[number]:
-                        continue
-                    access = layout.outputs[number]
-                    step = frame.stride(access, access.strides[lane_axis])
-                    targets = frame.targets(number, point, found, width)
-                    if number in sinks:
-                        sinks[number].commit(targets, step, values, repeated)
-                    else:
-                        base = targets[0].offset
-                        memory.store(frame.outputs[number], base, step, access.block_offsets, values, width)
+                for inner in kernel.nest([frame.grid[axis] for axis in inner_axes]):
+                    point = [*outer[:lane_axis], lane, *outer[lane_axis:], *inner]
+                    _run_vector(frame, point, width, vector * width - lane, memories, sinks)
         for sink in sinks.values():
             sink.finish()
     return frame
+
+
+def _run_vector(
+    frame: Frame, point: Point, width: int, repeated: Value, memories: Mapping[int, Pointer], sinks: Mapping[int, _Sink]
+) -> None:
+    """Does the work of the elements from a point on. The first `repeated` of them have had their turn."""
+    kernel = frame.kernel
+    found = frame.lookup(point, width)
+    streams = Streams(frame, memories, width, is_fresh=kernel.vector(range(width)) >= repeated)
+    run = Vectorizer(kernel, frame.buffers, streams)
+    results = frame.element.split(run(frame.element.values, [*point, *found], width))
+    streams.finish()
+    lane_axis, _ = plan(frame.layout)
+    for number, values in enumerate(results):
+        if frame.element.streamed[number]:
+            continue
+        access = frame.layout.outputs[number]
+        step = frame.stride(access, access.strides[lane_axis])
+        targets = frame.targets(number, point, found, width)
+        if number in sinks:
+            sinks[number].commit(targets, step, values, repeated)
+        else:
+            memory.store(frame.outputs[number], targets[0].offset, step, access.block_offsets, values, width)
 
 
 def _vectors(frame: Frame, first: Value, end: Value, sinks: Sequence[_Sink]) -> Iterator[Integer]:

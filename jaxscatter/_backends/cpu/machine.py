@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import os
+from pathlib import Path
+from typing import NamedTuple
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,6 +40,24 @@ def host() -> Machine:
         cpu=binding.get_host_cpu_name(),
         features=binding.get_host_cpu_features().flatten(),
     )
+
+
+class Caches(NamedTuple):
+    """The bytes of a core's own second-level cache, and of the last level, which it shares."""
+
+    own: int
+    shared: int
+
+
+@functools.cache
+def caches() -> Caches:
+    """The sizes that Linux reports. Elsewhere, those of a modest processor."""
+    sizes = {2: 512 << 10, 3: 16 << 20}
+    for folder in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*"):
+        with contextlib.suppress(OSError, ValueError):  # A virtual machine may leave some of the files out.
+            kilobytes = int((folder / "size").read_text().strip().removesuffix("K"))
+            sizes[int((folder / "level").read_text())] = kilobytes << 10
+    return Caches(own=sizes[2], shared=max(sizes[2], sizes[3]))
 
 
 def threads() -> int:

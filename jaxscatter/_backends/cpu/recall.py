@@ -42,7 +42,7 @@ def _identity(layout: Layout) -> str | None:
         return None
     # The rules trace JAX functions, on which any of JAX's settings may bear.
     settings = sorted(item for item in jax.config.values.items() if "cache" not in item[0])
-    return f"{work}{machine.host()}{machine.threads()}{settings}"
+    return f"{work}{machine.host()}{machine.caches()}{machine.threads()}{settings}"
 
 
 def keep(frame: Frame) -> None:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from jaxscatter._backends.cpu import sort
+from jaxscatter._backends.cpu import machine, sort
 from jaxscatter._backends.cpu.copies import Copies
 from jaxscatter._backends.cpu.frame import Frame, Point, task_count, unravel
 from jaxscatter._backends.cpu.pieces import summing_range
@@ -31,8 +31,6 @@ _AHEAD = 16
 _PREFETCHED_ROW = 32
 # They no longer fit if each takes more operations than this.
 _LONG_BODY = 20
-# An array of up to this size is in the second-level cache already.
-_CACHED_BYTES = 256 << 10
 
 
 def sweep(layout: Layout, operands: Operands) -> list[Array]:
@@ -42,9 +40,9 @@ def sweep(layout: Layout, operands: Operands) -> list[Array]:
     sizes = frame.grid[: layout.element_rank]
     copies = Copies(frame, layout.element_axes, layout.grid[: layout.element_rank])
 
-    def stretches(start: Value, stop: Value) -> Iterator[tuple[_Stretch, Value]]:
+    def stretches(start: Value, stop: Value) -> Iterator[tuple[Stretch, Value]]:
         for outer, first, end in frame.walk(start, stop, sizes):
-            yield _Stretch(frame, rows, functools.partial(_along_last_axis, outer), end, limit=sizes[-1]), first
+            yield Stretch(frame, rows, functools.partial(_along_last_axis, outer), end, limit=sizes[-1]), first
 
     def accumulate(start: Value, stop: Value, sums: Pointer) -> None:
         for stretch, first in stretches(start, stop):
@@ -92,7 +90,7 @@ def by_table(layout: Layout, operands: Operands) -> list[Array]:
 
     for task in frame.kernel.phase(task_count(frame.work())):
         start, stop = task.share(frame.grid[0])
-        _Stretch(frame, rows, element_at, stop, limit=stop, scattered=True).store(start)
+        Stretch(frame, rows, element_at, stop, limit=stop, scattered=True).store(start)
     return frame.call()
 
 
@@ -105,7 +103,7 @@ class _Visit(NamedTuple):
     written: Value
 
 
-class _Stretch:
+class Stretch:
     """Elements that are consecutive along the last element axis, up to `end`, unless they are `scattered`.
 
     Those up to `limit` exist, and may be asked for ahead.
@@ -140,7 +138,9 @@ class _Stretch:
         # Scattered elements come in the order of their ids, so there the other arrays are read at random.
         at_random = not access.lookups if self._scattered else bool(access.lookups)
         row_bytes = self._frame.layout.row_size(access) * access.dtype.itemsize
-        return at_random and access.nbytes > _CACHED_BYTES and row_bytes >= self._least_prefetched
+        # The core's own cache also holds what streams through it.
+        is_cached = access.nbytes <= machine.caches().own // 2
+        return at_random and not is_cached and row_bytes >= self._least_prefetched
 
     def _prefetch(self, i: Integer, sums: Pointer | None = None) -> None:
         """Asks for the rows of an element some way after `i`."""
@@ -155,7 +155,7 @@ class _Stretch:
         """Writes the row of each element from `first` on."""
         rows = self._rows
         for i in self._kernel.range(first, self._end):
-            self._prefetch(i)
+            self._prefetch(i, self._frame.outputs[0] if self._frame.layout.outputs[0].lookups else None)
             visit = self._visit(i)
             with self._kernel.when(visit.written):
                 for tile in rows.tiles():

@@ -77,10 +77,13 @@ class Value(Operators):
             return self
         return _call("vector.reduce.or", [self], BOOL, lanes=1)
 
+    def bits(self) -> Value:
+        """A number with a bit for each of 8, 16, 32 or 64 lanes, which is set if that lane is true."""
+        return emit(self.code, f"bitcast {self} to i{self.lanes}", np.dtype(f"u{self.lanes // 8}"))
+
     def count(self) -> Value:
-        """How many lanes are true, of 8, 16, 32 or 64."""
-        bits = emit(self.code, f"bitcast {self} to i{self.lanes}", np.dtype(f"u{self.lanes // 8}"))
-        return self.apply("popcount", bits).convert(INT64)
+        """How many lanes are true."""
+        return self.apply("popcount", self.bits()).convert(INT64)
 
 
 def emit(code: Assembly, instruction: str, dtype: np.dtype, lanes: int = 1) -> Value:
