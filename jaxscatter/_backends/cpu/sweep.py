@@ -140,7 +140,8 @@ class Stretch:
         row_bytes = self._frame.layout.row_size(access) * access.dtype.itemsize
         # The core's own cache also holds what streams through it.
         is_cached = access.nbytes <= machine.caches().own // 2
-        return at_random and not is_cached and row_bytes >= self._least_prefetched
+        is_far_stream = access.nbytes > machine.caches().shared // 2 and not access.lookups and access.strides[0]
+        return bool(at_random or is_far_stream) and not is_cached and row_bytes >= self._least_prefetched
 
     def _prefetch(self, i: Integer, sums: Pointer | None = None) -> None:
         """Asks for the rows of an element some way after `i`."""
@@ -165,6 +166,10 @@ class Stretch:
     def accumulate(self, first: Value, sums: Pointer) -> None:
         """Combines the row of each element from `first` on into `sums`. A run of one id is summed in registers."""
         kernel = self._kernel
+        if not self._rows.is_one_tile():
+            # Tile by tile, a run would be read with gaps, which the hardware does not foresee as well.
+            self._add_each(first, self._end, sums)
+            return
         position = Variable(kernel, first)
         with kernel.repeat(lambda: position.get() < self._end):
             start = position.get()

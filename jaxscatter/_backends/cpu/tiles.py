@@ -73,6 +73,10 @@ class Rows:
         padded_width = math.ceil(width / self._vector) * self._vector
         return width, max(budget // padded_width, 1)
 
+    def is_one_tile(self) -> bool:
+        """Whether the lanes cover a row in one go."""
+        return not self._along_lanes or self._width == self._length
+
     def fills_lines(self) -> bool:
         """Whether the output's rows are whole cache lines, so that every vector of a tile is aligned."""
         access = self._access
