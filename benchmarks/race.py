@@ -198,10 +198,13 @@ def _calls_in_a_turn(work: Callable[[], Any], turn: float) -> int:
     return max(int(turn / seconds), 1)
 
 
-def _median_seconds(
+def _seconds(
     works: Mapping[str, Callable[[], Any]], rounds: int, turn: float = _TURN_SECONDS
-) -> dict[str, float]:
-    """The time of a call of each. They take turns, so that a change in the machine's load falls on all."""
+) -> dict[str, list[float]]:
+    """The time of a call of each, in each round.
+
+    They take turns, so that a change in the machine's load falls on all.
+    """
     calls = {name: _calls_in_a_turn(work, turn) for name, work in works.items()}
     times: dict[str, list[float]] = {name: [] for name in works}
     for _ in range(rounds):
@@ -209,7 +212,7 @@ def _median_seconds(
             used = sum(times[name]) * calls[name]
             if len(times[name]) < 3 or used < _PATIENCE_SECONDS:
                 times[name].append(_turn(work, calls[name]))
-    return {name: statistics.median(samples) for name, samples in times.items()}
+    return times
 
 
 def _chained(function: Callable[..., Any], table: Any, *args: Any) -> Callable[[], Any]:
@@ -232,8 +235,9 @@ def speedup(ours: Callable[..., Any], stock: Callable[..., Any], args: Sequence[
     step = len(expected) // 1000 + 1
     size = np.abs(np.nan_to_num(expected[::step], neginf=0)).max()
     np.testing.assert_allclose(got[::step], expected[::step], rtol=0, atol=1e-3 * size)
-    seconds = _median_seconds(works, rounds, _SHORT_TURN_SECONDS)
-    return seconds["stock"] / seconds["ours"]
+    seconds = _seconds(works, rounds, _SHORT_TURN_SECONDS)
+    # The best turns count. A call whose result gets fresh pages can take ten times as long as the next, on either side.
+    return min(seconds["stock"]) / min(seconds["ours"])
 
 
 def run(race: Race, rounds: int, peers: bool) -> Result:
@@ -264,7 +268,7 @@ def run(race: Race, rounds: int, peers: bool) -> Result:
         if name == "default" or (peers and importlib.util.find_spec(name)):
             works[name] = set_up(*jax.device_get(args))
     return Result(
-        seconds=_median_seconds(works, rounds),
+        seconds={name: statistics.median(times) for name, times in _seconds(works, rounds).items()},
         compile_seconds=compile_seconds,
         stock_compile_seconds=stock_compile_seconds,
         scratch_bytes=ours.memory_analysis().temp_size_in_bytes,

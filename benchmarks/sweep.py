@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import math
+import os
 import statistics
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
@@ -17,13 +18,15 @@ from matplotlib.colors import TwoSlopeNorm
 
 import jaxscatter as js
 from benchmarks import inputs, race
+from jaxscatter._backends.cpu import machine
 
 _WIDTHS = flags.DEFINE_list("widths", "1,4,16,64,256", "The items in a row.")
 _ELEMENTS = flags.DEFINE_list("elements", "1e4,1e5,1e6,1e7", "The counts of elements.")
 _SEGMENTS = flags.DEFINE_list("segments", "1e2,1e4,1e5,1e6", "The counts of segments.")
 _OPS = flags.DEFINE_list("ops", "sum,max,gather", "Some of sum, max and gather.")
 _MOST_ITEMS = flags.DEFINE_float("most_items", 7e7, "Cells with more items in one array are left out.")
-_ROUNDS = flags.DEFINE_integer("rounds", 3, "How many turns each contender takes.", lower_bound=1)
+_ROUNDS = flags.DEFINE_integer("rounds", 7, "How many turns each contender takes.", lower_bound=1)
+_AVX512 = flags.DEFINE_boolean("avx512", True, "Whether either side may use AVX-512.")
 _IMAGE = flags.DEFINE_string("image", None, "Where to save the heat map.")
 
 _PATTERNS = ("unsorted", "sorted")
@@ -96,7 +99,17 @@ def _draw(speedups: Mapping[Cell, float], path: str) -> None:
     figure.savefig(path, dpi=90)
 
 
+def _without_avx512() -> None:
+    """Call it before JAX starts its back end."""
+    os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + " --xla_cpu_max_isa=AVX2"
+    features = machine.host().features.replace("+avx512", "-avx512")
+    narrow = dataclasses.replace(machine.host(), features=features)
+    machine.host = lambda: narrow
+
+
 def main(_: Sequence[str]) -> None:
+    if not _AVX512.value:
+        _without_avx512()
     print(race.heading())
     cells = list(_cells())
     numbers = inputs.normal(max(cell.width * max(cell.elements, cell.segments) for cell in cells))
