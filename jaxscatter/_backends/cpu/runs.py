@@ -18,6 +18,9 @@ _LANES = 16
 _SHORT_RUN = 96
 # A longer run is sorted by digits of this many bits, so that the places being written stay in the nearest cache.
 _DIGIT = 8
+# From this length on, a pass that is saved outweighs the further counts of a wider digit.
+_LONG_RUN = 1 << 14
+_WIDE_DIGIT = 11
 # Cycles to sort one key.
 _WORK = 24
 # How many elements ahead a key is asked for.
@@ -81,6 +84,16 @@ class _Pairs(NamedTuple):
         return _Pairs(keys=self.keys.unless(test, other.keys), elements=self.elements.unless(test, other.elements))
 
 
+class _Digit(NamedTuple):
+    """Some neighbouring bits of every key."""
+
+    shift: Value
+    mask: Value
+
+    def of(self, key: Value) -> Value:
+        return (key >> self.shift.convert(key.dtype)).convert(INT64) & self.mask
+
+
 class _SortWithin:
     """The order and the offsets may be the caller's, so each is made safe before it is used as an index."""
 
@@ -100,7 +113,7 @@ class _SortWithin:
         self._columns: Integer = 1 if columns == 1 else kernel.size(columns)
         self._runs = kernel.size(offsets.size - 1)
         self._held = _Pairs(keys=kernel.stack(_SHORT_RUN, keys.dtype), elements=kernel.stack(_SHORT_RUN, INT32))
-        self._counts = kernel.stack(1 << _DIGIT, INT32)
+        self._counts = kernel.stack(1 << _WIDE_DIGIT, INT32)
 
     def call(self) -> Array:
         kernel = self._kernel
@@ -179,38 +192,36 @@ class _SortWithin:
             self._first.elements[place] = element
             differing.set(differing.get() | (key ^ model))
         is_in_second = Variable(kernel, kernel.value(0).ne(0))
-        for shift in kernel.range(0, 8 * dtype.itemsize, _DIGIT):
-            with kernel.when(_digit(differing.get(), shift).ne(0)):
+        bits = (stop - start >= _LONG_RUN).select(_WIDE_DIGIT, _DIGIT)
+        for shift in kernel.range(0, 8 * dtype.itemsize, bits):
+            digit = _Digit(shift=shift, mask=(kernel.value(1) << bits) - 1)
+            with kernel.when(digit.of(differing.get()).ne(0)):
                 source = self._first.unless(is_in_second.get(), self._second)
                 target = self._second.unless(is_in_second.get(), self._first)
-                self._by_one_digit(source, target, start, stop, shift)
+                self._by_one_digit(source, target, start, stop, digit)
                 is_in_second.set(~is_in_second.get())
         final = self._first.unless(is_in_second.get(), self._second)
         for place in kernel.range(start, stop):
             self._write(place, column, final.elements[place])
 
-    def _by_one_digit(self, source: _Pairs, target: _Pairs, start: Value, stop: Value, shift: Value) -> None:
+    def _by_one_digit(self, source: _Pairs, target: _Pairs, start: Value, stop: Value, by: _Digit) -> None:
         kernel = self._kernel
         counts = self._counts
-        for digit in kernel.range(0, 1 << _DIGIT):
+        for digit in kernel.range(0, by.mask + 1):
             counts[digit] = 0
         for place in kernel.range(start, stop):
-            digit = _digit(source.keys[place], shift)
+            digit = by.of(source.keys[place])
             counts[digit] = counts[digit] + 1
         following = Variable(kernel, start.convert(INT32))
-        for digit in kernel.range(0, 1 << _DIGIT):
+        for digit in kernel.range(0, by.mask + 1):
             count = counts[digit]
             counts[digit] = following.get()
             following.set(following.get() + count)
         for place in kernel.range(start, stop):
             key = source.keys[place]
-            digit = _digit(key, shift)
+            digit = by.of(key)
             # Runs that overlap could change these keys from another thread.
             there = kernel.at_most(counts[digit], stop - 1)
             counts[digit] = there + 1
             target.keys[there] = key
             target.elements[there] = source.elements[place]
-
-
-def _digit(key: Value, shift: Value) -> Value:
-    return (key >> shift.convert(key.dtype)).convert(INT64) & ((1 << _DIGIT) - 1)
