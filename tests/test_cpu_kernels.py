@@ -66,7 +66,8 @@ def test_a_result_that_is_written_past_the_cache(x64, monkeypatch, prefer_schedu
     assert_close(js.segment_sum(data, ids, segments), oracle.segment_sum(data, ids, segments), scale=magnitudes)
 
 
-def test_a_new_size_compiles_nothing():
+def test_a_new_size_in_the_same_cache_compiles_nothing(monkeypatch):
+    monkeypatch.setattr(machine, "caches", lambda: machine.Caches(own=1 << 30, shared=1 << 30))
     js.segment_sum(jnp.ones((1000, 11)), jnp.zeros(1000, int), 10)
     compiled = len(jit._compiled)
     assert js.segment_sum(jnp.ones((300_000, 11)), jnp.zeros(300_000, int), 77)[0, 0] == 300_000

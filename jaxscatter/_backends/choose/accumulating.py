@@ -33,7 +33,7 @@ _UPDATING = _Cycles(own=1, shared=10, far=20)
 _JUMPING = _Cycles(own=2, shared=16, far=32)
 # To visit an element; to find its owner, in each thread; to sort it; to start and to finish a sorted segment.
 _VISIT = 3
-_OWNER = 1
+_OWNER = 2.5
 _SORT = 12
 _SEGMENT = 35
 # The hardware fetches this many bytes round a line that is missed, so a thread that skips rows reads them anyway.

@@ -20,7 +20,7 @@ from jaxscatter._scalarize import element, scalars
 Point = Sequence[Integer]
 
 # Work is counted in cycles, roughly. Less than this is not worth waking a thread for.
-TASK_WORK = 50_000
+TASK_WORK = 100_000
 # More tasks than threads, so that one slow thread does not hold up the rest.
 _TASKS_PER_THREAD = 8
 
@@ -39,6 +39,13 @@ def task_count(work: float, threads: int | None = None) -> int:
     return int(max(1, min(work // TASK_WORK, most)))
 
 
+def _is_read_once(layout: Layout, access: Access, lane_axis: int | None) -> bool:
+    """Whether each element goes once along a row of its own in this input, so that no load can be shared."""
+    if lane_axis is None or list(layout.row_axes) != [lane_axis] or not access.strides[lane_axis]:
+        return False
+    return bool(access.lookups) or any(access.strides[axis] for axis in layout.element_axes)
+
+
 class Frame:
     """A kernel for one layout. The `extras` are further arguments of the schedule's own."""
 
@@ -50,6 +57,9 @@ class Frame:
         self.kernel = kernel
         self.ids = [kernel.argument(x) for x in operands.ids]
         self.inputs = [kernel.argument(x) for x in operands.inputs]
+        for number, access in enumerate(layout.inputs):
+            if _is_read_once(layout, access, lane_axis):
+                self.inputs[number] = self.inputs[number].in_order()
         # The scalar code counts its tables from the end of the buffers.
         tables = [kernel.argument(x) for x in reversed(self.element.tables)]
         self.extras = [kernel.argument(x) for x in extras]

@@ -28,7 +28,7 @@ from jaxscatter._core.layout import Layout
 from jaxscatter._core.program import Grouping, Operands, row_major
 
 # How many elements ahead rows are asked for. Their ids are asked for twice as far ahead.
-_AHEAD = 16
+_AHEAD = 32
 
 
 def grouped(layout: Layout, operands: Operands) -> list[Array]:
@@ -122,9 +122,9 @@ class _Grouped:
         near = self._element_at(batch, soon)
         found = self._found(near, digits)
         self._rows.prefetch(gathered, near, found, tile)
-        # Where the elements are in order already, the hardware does better without advice.
+        # Where whole rows are read in order already, the hardware does better without advice.
         out_of_order = self._order[soon].convert(INT64).ne(soon)
-        with kernel.when(out_of_order):
+        with kernel.when(out_of_order | (not self._rows.is_one_tile())):
             self._rows.prefetch(own, near, found, tile)
             self._prefetch_ids(self._element_at(batch, later))
 

@@ -19,13 +19,21 @@ _BYTE = np.dtype("uint8")
 
 @dataclasses.dataclass(frozen=True)
 class Pointer:
-    """An address of scalars. A boolean takes a byte. `streaming` stores go past the caches, and must be aligned."""
+    """An address of scalars. A boolean takes a byte.
+
+    Attributes:
+        constant: whether nothing writes there during the kernel.
+        streaming: whether stores go past the caches. They must be aligned.
+        ordered: whether accesses stay whole and in the order of the code. LLVM may otherwise go down a row, which the
+            hardware does not foresee, or store only the lanes that a maximum changed, which stalls the next load.
+    """
 
     code: Assembly
     name: str
     dtype: np.dtype
     constant: bool = False
     streaming: bool = False
+    ordered: bool = False
 
     @property
     def _stored(self) -> np.dtype:
@@ -38,15 +46,20 @@ class Pointer:
         name = self.code.assign(f"getelementptr {type_name(self._stored)}, ptr {self.name}, {index}")
         return dataclasses.replace(self, name=name)
 
+    def in_order(self) -> Pointer:
+        return dataclasses.replace(self, ordered=True)
+
     def load(self, lanes: int = 1) -> Value:
-        text = f"load {type_name(self._stored, lanes)}, ptr {self.name}, align {self.dtype.itemsize}"
-        if self.constant:
+        kind = "load volatile" if self.ordered else "load"
+        text = f"{kind} {type_name(self._stored, lanes)}, ptr {self.name}, align {self.dtype.itemsize}"
+        if self.constant and not self.ordered:
             text += ", !invariant.load !{}"
         return emit(self.code, text, self._stored, lanes).convert(self.dtype)
 
     def store(self, value: Any) -> None:
         converted = halves.convert(as_value(self.code, value, self.dtype), self.dtype)
-        text = f"store {converted.convert(self._stored)}, ptr {self.name}"
+        kind = "store volatile" if self.ordered else "store"
+        text = f"{kind} {converted.convert(self._stored)}, ptr {self.name}"
         if self.streaming:
             self.code.line(f"{text}, align {_ALIGNMENT}, !nontemporal !{{i32 1}}")
         else:

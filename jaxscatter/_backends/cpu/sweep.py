@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -12,10 +13,10 @@ from jax import Array
 from jaxscatter._backends.cpu import machine, sort
 from jaxscatter._backends.cpu.copies import Copies
 from jaxscatter._backends.cpu.frame import Frame, Point, task_count, unravel
-from jaxscatter._backends.cpu.pieces import summing_range
+from jaxscatter._backends.cpu.pieces import Totals, summing_range
 from jaxscatter._backends.cpu.pointers import Pointer, Variable
 from jaxscatter._backends.cpu.spills import Spills
-from jaxscatter._backends.cpu.tiles import Rows, read
+from jaxscatter._backends.cpu.tiles import Rows, Tile, read
 from jaxscatter._backends.cpu.values import Integer, Value
 from jaxscatter._core.drift import RUN, can_drift
 from jaxscatter._core.dtypes import INT32, INT64
@@ -25,12 +26,17 @@ from jaxscatter._core.program import Operands
 
 # Elements between two looks for a run of one id. A look at every element would be mispredicted on short runs.
 _PROBE = 32
-# How many elements ahead rows are asked for: enough to cover a miss to memory.
-_AHEAD = 16
-# The processor finds smaller rows by itself, since several elements fit in its window of instructions.
+# How many elements ahead rows are asked for: enough to cover a miss to memory. Narrow rows go by faster.
+_AHEAD = 32
+_NARROW_AHEAD = 64
+# The processor finds smaller rows in its caches by itself, since several elements fit in its window of instructions.
 _PREFETCHED_ROW = 32
 # They no longer fit if each takes more operations than this.
 _LONG_BODY = 20
+# Light, narrow elements are taken this many to a turn of the loop, to share its own instructions.
+_TURN = 4
+# The most bytes in a narrow row.
+_NARROW_ROW = 64
 
 
 def sweep(layout: Layout, operands: Operands) -> list[Array]:
@@ -127,6 +133,10 @@ class Stretch:
         self._scattered = scattered
         is_long = frame.element.values.size() > _LONG_BODY
         self._least_prefetched = 1 if is_long else _PREFETCHED_ROW
+        layout = frame.layout
+        is_narrow = layout.count(layout.row_axes) * rows.accumulator.itemsize <= _NARROW_ROW
+        self._ahead = _NARROW_AHEAD if is_narrow else _AHEAD
+        self._turn = _TURN if is_narrow and not is_long else 1
 
     def _visit(self, i: Integer) -> _Visit:
         element = self._element_at(i)
@@ -140,24 +150,37 @@ class Stretch:
         row_bytes = self._frame.layout.row_size(access) * access.dtype.itemsize
         # The core's own cache also holds what streams through it.
         is_cached = access.nbytes <= machine.caches().own // 2
-        is_far_stream = access.nbytes > machine.caches().shared // 2 and not access.lookups and access.strides[0]
+        is_far = access.nbytes > machine.caches().shared // 4
+        if at_random and is_far:
+            return True
+        is_far_stream = is_far and not access.lookups and access.strides[0]
         return bool(at_random or is_far_stream) and not is_cached and row_bytes >= self._least_prefetched
 
     def _prefetch(self, i: Integer, sums: Pointer | None = None) -> None:
         """Asks for the rows of an element some way after `i`."""
         layout = self._frame.layout
-        ahead = self._visit(self._kernel.min(i + _AHEAD, self._limit - 1))
+        ahead = self._visit(self._kernel.min(i + self._ahead, self._limit - 1))
         inputs = [number for number, access in enumerate(layout.inputs) if self._is_worth_prefetching(access)]
         self._rows.prefetch(inputs, ahead.element, ahead.found)
         if sums is not None and self._is_worth_prefetching(layout.outputs[0]):
             self._rows.prefetch_row(sums + ahead.offset, layout.outputs[0])
 
+    def _visits(self, start: Value, stop: Value, sums: Pointer) -> Iterator[_Visit]:
+        """Emits the loops over some elements, in order. The ids of a whole turn are read before its rows."""
+        rest = stop - (stop - start) % self._turn
+        for first in self._kernel.range(start, rest, self._turn):
+            turn = [first + i for i in range(self._turn)]
+            for i in turn:
+                self._prefetch(i, sums)
+            yield from [self._visit(i) for i in turn]
+        if self._turn > 1:
+            for i in self._kernel.range(rest, stop):
+                yield self._visit(i)
+
     def store(self, first: Value) -> None:
         """Writes the row of each element from `first` on."""
         rows = self._rows
-        for i in self._kernel.range(first, self._end):
-            self._prefetch(i, self._frame.outputs[0] if self._frame.layout.outputs[0].lookups else None)
-            visit = self._visit(i)
+        for visit in self._visits(first, self._end, self._frame.outputs[0]):
             with self._kernel.when(visit.written):
                 for tile in rows.tiles():
                     values = rows.evaluate(tile, visit.element, visit.found)
@@ -168,7 +191,7 @@ class Stretch:
         kernel = self._kernel
         if not self._rows.is_one_tile():
             # Tile by tile, a run would be read with gaps, which the hardware does not foresee as well.
-            self._add_each(first, self._end, sums)
+            self.add_each(first, self._end, sums)
             return
         position = Variable(kernel, first)
         with kernel.repeat(lambda: position.get() < self._end):
@@ -181,7 +204,7 @@ class Stretch:
                 self._skip_run(position, visit.offset)
                 self._add_run(start, position.get(), sums, visit.offset)
             with kernel.when(~is_run):
-                self._add_each(start, stop, sums)
+                self.add_each(start, stop, sums)
                 position.set(stop)
 
     def _joins(self, i: Integer, offset: Value) -> Value:
@@ -191,20 +214,23 @@ class Stretch:
 
     def _skip_run(self, position: Variable, offset: Value) -> None:
         """Moves `position` past the elements that are written at this offset."""
-        last = self._end - 1
 
-        def continues() -> Value:
-            inside = position.get() <= last
-            return inside & self._joins(self._kernel.min(position.get(), last), offset)
+        def continues(count: int) -> Value:
+            first = self._kernel.min(position.get(), self._end - count)
+            joins = [self._joins(first + i, offset) for i in range(count)]
+            return functools.reduce(operator.and_, joins, first.eq(position.get()))
 
-        with self._kernel.repeat(continues):
+        if self._turn > 1:
+            has_a_turn = position.get() + self._turn <= self._end
+            with self._kernel.when(has_a_turn), self._kernel.repeat(functools.partial(continues, self._turn)):
+                position.set(position.get() + self._turn)
+        with self._kernel.repeat(functools.partial(continues, 1)):
             position.set(position.get() + 1)
 
-    def _add_each(self, start: Value, stop: Value, sums: Pointer) -> None:
+    def add_each(self, start: Value, stop: Value, sums: Pointer) -> None:
+        """Combines the rows of some elements into `sums`, one by one and in order."""
         rows = self._rows
-        for i in self._kernel.range(start, stop):
-            self._prefetch(i, sums)
-            visit = self._visit(i)
+        for visit in self._visits(start, stop, sums):
             with self._kernel.when(visit.written):
                 for tile in rows.tiles():
                     values = rows.evaluate(tile, visit.element, visit.found)
@@ -212,10 +238,21 @@ class Stretch:
 
     def _add_run(self, start: Value, stop: Value, sums: Pointer, offset: Value) -> None:
         rows = self._rows
+        turns = (stop - start) // self._turn
         for tile in rows.tiles():
             totals = rows.totals(tile)
-            for i in summing_range(self._frame, totals, start, stop, rows.additions):
-                self._prefetch(i)
-                visit = self._visit(i)
-                rows.add(totals, tile, visit.element, visit.found)
+            for turn in summing_range(self._frame, totals, 0, turns, rows.additions + self._turn - 1):
+                # A turn has a total of its own, so it need not wait for the turn before.
+                own = rows.totals(tile)
+                for i in range(self._turn):
+                    self._add(own, tile, start + turn * self._turn + i)
+                rows.merge(totals, read(own))
+            if self._turn > 1:
+                for i in self._kernel.range(start + turns * self._turn, stop):
+                    self._add(totals, tile, i)
             rows.update(tile, sums, offset, read(totals))
+
+    def _add(self, totals: Totals, tile: Tile, i: Integer) -> None:
+        self._prefetch(i)
+        visit = self._visit(i)
+        self._rows.add(totals, tile, visit.element, visit.found)

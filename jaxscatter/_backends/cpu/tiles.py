@@ -24,8 +24,8 @@ _UNROLLED = 8
 # Fewer terms than this are added as scalars, which beats adding across the lanes of a vector.
 _SHORTEST_VECTOR = 4
 _CACHE_LINE = 64
-# The hardware's prefetcher takes over after this many bytes of a row.
-_PREFETCHED = 512
+# A row is asked for up to a page. If only its start is, the hardware is slow to take over.
+_PREFETCHED = 4096
 
 
 class Piece(NamedTuple):
@@ -219,7 +219,7 @@ class Rows:
     ) -> None:
         for piece, parts in zip(tile, values, strict=True):
             start, step = self._address(piece, base, strides)
-            memory.store(pointer, start, step, range(self._access.parts), parts, piece.lanes)
+            memory.store(pointer.in_order(), start, step, range(self._access.parts), parts, piece.lanes)
 
     def update(self, tile: Tile, pointer: Pointer, base: Integer, values: Sequence[Sequence[Value]]) -> None:
         """Combines values into a tile of an array that is laid out as the output is."""
