@@ -142,6 +142,20 @@ def test_the_count_of_threads_shows_only_by_default(native, random, monkeypatch,
     lowering._kernel.clear_cache()
 
 
+def test_long_runs_into_a_large_result_do_not_show_the_threads(native, prefer_schedule, random, monkeypatch):
+    prefer_schedule("divided")
+    x = values(random, (300_000, 2))
+    ids = 50 * np.sort(random.integers(0, 8000, len(x)))
+
+    def on(threads):
+        monkeypatch.setattr(machine, "threads", lambda: threads)
+        lowering._kernel.clear_cache()
+        return _bits(jax.jit(lambda x: js.segment_sum(x, ids, 400_000, deterministic=True))(x))
+
+    assert on(1) == on(7)
+    lowering._kernel.clear_cache()
+
+
 def _trained(deterministic):
     """The weights of an attention network after three steps.
 

@@ -1,7 +1,6 @@
 """The `divided` schedule: each task reads all the ids, and takes the elements whose segments are its own.
 
-No result is copied and nothing is sorted. A segment gets its elements in order, so the last update of it wins, and the
-bits do not depend on the count of threads.
+No result is copied and nothing is sorted. A segment gets its elements in order, so the last update of it wins.
 """
 
 from __future__ import annotations
@@ -78,6 +77,9 @@ def _take_own(frame: Frame, rows: Rows, task: Task) -> None:
         stretch = Stretch(frame, rows, functools.partial(_listed, own, first), count.get(), limit=count.get())
         if frame.program.outputs[0].overwrites:
             stretch.store(kernel.value(0))
+        elif frame.program.options.deterministic:
+            # Which elements form a run in the list depends on how the segments are divided.
+            stretch.add_each(kernel.value(0), count.get(), frame.outputs[0])
         else:
             stretch.accumulate(kernel.value(0), frame.outputs[0])
 
