@@ -15,6 +15,7 @@ import matplotlib.pyplot as plt
 import numpy as np
 from absl import app, flags
 from matplotlib.colors import TwoSlopeNorm
+from tqdm import tqdm
 
 import jaxscatter as js
 from benchmarks import inputs, race
@@ -25,7 +26,8 @@ _ELEMENTS = flags.DEFINE_list("elements", "1e4,1e5,1e6,1e7", "The counts of elem
 _SEGMENTS = flags.DEFINE_list("segments", "1e2,1e4,1e5,1e6", "The counts of segments.")
 _OPS = flags.DEFINE_list("ops", "sum,max,gather", "Some of sum, max and gather.")
 _MOST_ITEMS = flags.DEFINE_float("most_items", 7e7, "Cells with more items in one array are left out.")
-_ROUNDS = flags.DEFINE_integer("rounds", 7, "How many turns each contender takes.", lower_bound=1)
+_ROUNDS = flags.DEFINE_integer("rounds", 5, "How many turns each contender takes in a race.", lower_bound=1)
+_PASSES = flags.DEFINE_integer("passes", 3, "How often each cell is raced. The median counts.", lower_bound=1)
 _AVX512 = flags.DEFINE_boolean("avx512", True, "Whether either side may use AVX-512.")
 _IMAGE = flags.DEFINE_string("image", None, "Where to save the heat map.")
 
@@ -88,7 +90,7 @@ def _draw(speedups: Mapping[Cell, float], path: str) -> None:
         axes.imshow(np.log2(grid), cmap="RdBu", norm=TwoSlopeNorm(0, -1, 4), aspect="auto")
         for (line, column), speedup in np.ndenumerate(grid):
             if not math.isnan(speedup):
-                colour = "white" if speedup > 6 else "black"
+                colour = "black" if 0.65 < speedup < 6 else "white"
                 axes.text(column, line, f"{speedup:.1f}", ha="center", va="center", size=8, color=colour)
         axes.set(title=f"{op}, {pattern}", xlabel="width")
         axes.set_xticks(range(len(widths)), list(map(str, widths)))
@@ -113,15 +115,20 @@ def main(_: Sequence[str]) -> None:
     print(race.heading())
     cells = list(_cells())
     numbers = inputs.normal(max(cell.width * max(cell.elements, cell.segments) for cell in cells))
-    speedups = {}
-    for cell in cells:
-        speedups[cell] = _speedup(cell, numbers)
-        print(f"{speedups[cell]:5.2f}× {cell}", flush=True)
+    # The races of one cell are minutes apart, so that no spell of load on the machine decides it.
+    races: dict[Cell, list[float]] = {cell: [] for cell in cells}
+    for cell in tqdm(cells * _PASSES.value, disable=None):
+        races[cell].append(_speedup(cell, numbers))
+    speedups = {cell: statistics.median(ratios) for cell, ratios in races.items()}
+    for cell, ratios in races.items():
+        print(f"{speedups[cell]:5.2f}× ({min(ratios):.2f} to {max(ratios):.2f}) {cell}")
     for op in _OPS.value:
         own = [speedup for cell, speedup in speedups.items() if cell.op == op]
         print(f"{op}: median {statistics.median(own):.2f}×, least {min(own):.2f}×")
     losses = sum(speedup < 1 for speedup in speedups.values())
-    print(f"All {len(cells)} cells: median {statistics.median(speedups.values()):.2f}×, {losses} under 1×")
+    steady_losses = sum(max(ratios) < 1 for ratios in races.values())
+    print(f"All {len(cells)} cells: median {statistics.median(speedups.values()):.2f}×")
+    print(f"{losses} are under 1×, {steady_losses} of them in every pass")
     if _IMAGE.value:
         _draw(speedups, _IMAGE.value)
 
