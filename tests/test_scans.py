@@ -241,6 +241,31 @@ def test_derivatives_of_a_combine_and_of_what_it_closes_over(implementation, ran
     assert_close(actual, wanted, 1e-4, scale=largest)
 
 
+@on_one_kernel_back_end
+def test_a_first_element_is_not_differentiated_through_combine(implementation):
+    """The norm has no derivative at two zeros, which only the first element and itself would be."""
+
+    def norm(x, power):
+        return js.segment_reduce(lambda a, b: (a**power + b**power) ** (1 / power), x, [0, 0, 0], 1, identity=0)[0]
+
+    in_data, in_power = jit_once(jax.grad(norm, (0, 1)))(np.float32([0, 3, 4]), 2.0)
+    assert_close(in_data, np.array([0, 0.6, 0.8]), 1e-5)
+    assert_close(in_power, 5 * ((9 * np.log(3) + 16 * np.log(4)) / 50 - np.log(25) / 4), 1e-5)
+
+
+def test_the_last_factor_of_an_exclusive_product_is_in_no_gradient(implementation):
+    def total(x):
+        return js.segment_cumprod(x, np.array([0, 0, 0, 1, 1]), 2, exclusive=True).sum()
+
+    np.testing.assert_array_equal(jit_once(jax.grad(total))(np.float32([2, 3, np.inf, 5, np.nan])), [4, 2, 0, 1, 0])
+
+
+@pytest.mark.parametrize("identity", [np.finfo("f4").min, -1e9])
+def test_a_large_finite_identity(identity):
+    result = js.segment_reduce(jnp.maximum, np.float32([3, 1]), [0, 0], 2, identity=identity)
+    np.testing.assert_array_equal(result, np.float32([3, identity]))
+
+
 def test_a_combine_never_sees_the_identity(native):
     """A weighted mean has none: two empty ones give 0 / 0."""
 

@@ -167,15 +167,18 @@ def _probe(body: ClosedJaxpr, rows: list[Array]) -> tuple[Array, Array]:
         pairs = zip(jaxprs.run(body, *rows, *others), rows, strict=True)
         return jnp.all(jnp.stack([(jnp.isclose(x, row) | (or_nan & (x != x))).all() for x, row in pairs]))
 
-    def nearby(row: Array, number: int) -> Array:
+    def nearby(row: Array, step: int) -> Array:
         if row.dtype == BOOL:
             return ~row
-        return jnp.where(jnp.isfinite(row) & is_inexact(row.dtype), row, 0).astype(row.dtype) + jnp.array(
-            number
-        ).astype(row.dtype)
+        if not is_inexact(row.dtype):
+            return jnp.full(row.shape, step).astype(row.dtype)
+        start = jnp.where(jnp.isfinite(row), row, 0)
+        # A fixed step would be lost beside a large identity, such as the lowest float.
+        unit = jnp.maximum(abs(start) / 4, 1).astype(row.dtype)
+        return start + step * unit
 
     # One probe on each side, since a max rightly ignores what is below its identity.
-    swallowed = [gives_identity([nearby(row, number) for row in rows], or_nan=False) for number in (-2, 2)]
+    swallowed = [gives_identity([nearby(row, step) for row in rows], or_nan=False) for step in (-2, 2)]
     return gives_identity(rows, or_nan=True), swallowed[0] & swallowed[1]
 
 
@@ -219,13 +222,18 @@ def _step(
     # A side that is missing gets the other's values, so that `combine` never sees what the user did not give it.
     first = [jnp.where(has_earlier, x, y) for x, y in zip(earlier, later, strict=True)]
     second = [jnp.where(has_later, y, x) for x, y in zip(earlier, later, strict=True)]
+    has_both = has_earlier & has_later
+
+    def if_used(parts: Sequence[Array]) -> list[Array]:
+        """Where the result of `combine` is dropped, its derivative may be NaN, which a cotangent of 0 would keep."""
+        return _joined([jnp.where(has_both, x, lax.stop_gradient(x)) for x in parts], are_complex)
+
     count = len(are_complex) - captured
-    own, _ = jaxprs.split(_joined(first, are_complex), count)
-    following, shared = jaxprs.split(_joined(second, are_complex), count)
+    own, _ = jaxprs.split(if_used(first), count)
+    following, shared = jaxprs.split(if_used(second), count)
     operands = [x.astype(aval.dtype) for x, aval in zip([*shared, *own, *following], body.in_avals, strict=True)]
     results = _on_one_item(body, operands) if is_itemwise else jaxprs.run(body, *operands)
     combined = _parts([*results, *shared])
-    has_both = has_earlier & has_later
     return [*(jnp.where(has_both, x, y) for x, y in zip(combined, second, strict=True)), has_earlier | has_later]
 
 

@@ -96,7 +96,9 @@ def _times(a: Array, s: Array) -> Array:
 
 
 def _compose(a: Array, b: Array, later_a: Array, later_b: Array) -> tuple[Array, Array]:
-    return (later_a[:, :, None] * a[None]).sum(1), _times(later_a, b) + later_b
+    # A state of zero, as at the start of a segment, stays so whatever `later_a` holds.
+    carried = jnp.where(b[None] == 0, 0, later_a * b[None]).sum(-1)
+    return (later_a[:, :, None] * a[None]).sum(1), carried + later_b
 
 
 @jaxprs.cached
