@@ -74,6 +74,11 @@ def test_a_new_size_in_the_same_cache_compiles_nothing(monkeypatch):
     assert len(jit._compiled) == compiled
 
 
+def test_one_thread_takes_the_factors_of_a_run_in_order(native):
+    factors = np.float32([[0, 1e-30]] + [[1, 1]] * 3 + [[1e30, 1e30]] * 2 + [[1, 1]] * 2)
+    assert_close(js.segment_prod(factors, np.zeros(8, int), 1), np.array([[0, 1e30]]))
+
+
 def test_small_work_stays_on_one_thread():
     def target(elements):
         text = (

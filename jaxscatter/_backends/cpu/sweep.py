@@ -238,17 +238,20 @@ class Stretch:
 
     def _add_run(self, start: Value, stop: Value, sums: Pointer, offset: Value) -> None:
         rows = self._rows
-        turns = (stop - start) // self._turn
+        reduction = self._frame.program.outputs[0].reduction
+        # A few factors could overflow by themselves, where the product so far is tiny or zero.
+        length = self._turn if reduction.is_linear or reduction.picks else 1
+        turns = (stop - start) // length
         for tile in rows.tiles():
             totals = rows.totals(tile)
-            for turn in summing_range(self._frame, totals, 0, turns, rows.additions + self._turn - 1):
+            for turn in summing_range(self._frame, totals, 0, turns, rows.additions + length - 1):
                 # A turn has a total of its own, so it need not wait for the turn before.
                 own = rows.totals(tile)
-                for i in range(self._turn):
-                    self._add(own, tile, start + turn * self._turn + i)
+                for i in range(length):
+                    self._add(own, tile, start + turn * length + i)
                 rows.merge(totals, read(own))
-            if self._turn > 1:
-                for i in self._kernel.range(start + turns * self._turn, stop):
+            if length > 1:
+                for i in self._kernel.range(start + turns * length, stop):
                     self._add(totals, tile, i)
             rows.update(tile, sums, offset, read(totals))
 
