@@ -111,6 +111,20 @@ def test_quantiles(implementation, random, method):
     assert_close(result, by_numpy(data, ids, q, method), scale=1)
 
 
+def test_a_place_is_rounded_in_the_type_of_q():
+    q = np.float32([0.1, 0.3, 0.7])
+
+    def both(x, traced):
+        return [js.segment_quantile(x, np.zeros(11, int), 1, q=each, method="higher")[:, 0] for each in (q, traced)]
+
+    np.testing.assert_array_equal(jit_once(both)(np.arange(11, dtype="f4"), q), [[1, 3, 7]] * 2)
+
+
+def test_unique_leaves_out_the_padding_of_segments():
+    results = jit_once(lambda counts: js.unique(js.Segments.from_counts(counts, 5), size=3))(np.array([2, 1]))
+    assert [x.tolist() for x in results] == [[0, 1, -1], [0, 0, 1, -1, -1], 2]
+
+
 def test_the_median_of_integers_infinities_and_equal_values():
     ids = np.array([0, 0, 1, 1, 2, 2, 2])
     assert js.segment_median(np.array([1, 2, 5, 5, 0, 9, 4]), ids, 4, fill_value=-1).tolist() == [1.5, 5, 4, -1]

@@ -163,5 +163,5 @@ def _exceeds(bound: int | None, number: int) -> bool:
 
 def _too_large(name: str) -> ValueError:
     if jax.config.jax_enable_x64:
-        return ValueError(f"{name} holds an id of 2**63 - 1 or more; give a smaller size, which makes it padding")
-    return ValueError(f"{name} holds an id of 2**31 - 1 or more; enable jax_enable_x64, or give a smaller size")
+        return ValueError(f"{name} holds an id of 2**63 - 1 or more, which can only be padding; use -1 for that")
+    return ValueError(f"{name} holds an id of 2**31 - 1 or more; enable jax_enable_x64, or use -1 for padding")

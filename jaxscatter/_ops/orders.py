@@ -11,7 +11,7 @@ from jax import Array, ShapeDtypeStruct, lax
 from jax.typing import ArrayLike
 
 from jaxscatter._core import keys
-from jaxscatter._core.dtypes import floating, widened
+from jaxscatter._core.dtypes import FLOAT64, floating, widened
 from jaxscatter._core.reductions import MAX, SUM
 from jaxscatter._frontend import checks
 from jaxscatter._frontend.arranging import Arrangement, check_real
@@ -190,7 +190,9 @@ def _quantile(
     wide = widened(dtype)
     fill = checks.fill(np.nan if fill_value is None else fill_value, dtype)
     counts = arranged.counts
-    if checks.is_concrete(q):
+    # As in NumPy, the ranks are rounded in the type of `q`.
+    is_narrow = jnp.issubdtype(q.dtype, jnp.floating) and q.dtype != FLOAT64
+    if checks.is_concrete(q) and not is_narrow:
         shape = (arranged.index.bound, q.size)
         results = (*[ShapeDtypeStruct(shape, counts.dtype)] * 2, ShapeDtypeStruct(shape, wide))
         static = (tuple(map(float, q.flat)), method, wide)
@@ -199,9 +201,9 @@ def _quantile(
         )
         low, high, weight = routine(counts)
     else:
-        vector = q.reshape(-1).astype(wide)
+        vector = q.reshape(-1).astype(widened(floating(q.dtype)))
         low, high, weight = _ranks(counts, vector, method)
-        weight = jnp.where((vector >= 0) & (vector <= 1), weight, np.nan)
+        weight = jnp.where((vector >= 0) & (vector <= 1), weight.astype(wide), np.nan)
 
     columns = arranged.columns(data)
     order = arranged.sorted_by(columns)

@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from jaxscatter._core import keys
 from jaxscatter._core.dtypes import BOOL, INT32
 from jaxscatter._core.program import Grouping
 from jaxscatter._core.reductions import SUM
@@ -138,7 +139,11 @@ def unique(ids: Any, *, size: int, **options: Unpack[OptionKeywords]) -> tuple[A
     checked = [checks.ids(x.ids if isinstance(x, Segments) else x, "ids") for x in several]
     shape = checks.common_shape(**{f"ids[{number}]": x.shape for number, x in enumerate(checked)})
     columns = [jnp.broadcast_to(replicated(x), shape).reshape(-1) for x in checked]
-    is_good = functools.reduce(jnp.logical_and, [x >= 0 for x in columns])
+    are_good = [
+        keys.in_range(x, given.num_segments) if isinstance(given, Segments) else x >= 0
+        for x, given in zip(columns, several, strict=True)
+    ]
+    is_good = functools.reduce(jnp.logical_and, are_good)
     total = is_good.size
 
     # The good ids are one run, which is sorted by the last of a tuple first.
