@@ -75,13 +75,22 @@ def sort_within(keys: Array, order: Array, offsets: Array) -> tuple[Array]:
 
 
 class _Pairs(NamedTuple):
-    """Keys, and the element that each belongs to."""
+    """Keys, each beside its element, so that moving both touches one line."""
 
-    keys: Pointer
-    elements: Pointer
+    pointer: Pointer
+
+    def key(self, place: Value) -> Value:
+        return self.pointer[2 * place]
+
+    def element(self, place: Value) -> Value:
+        return self.pointer[2 * place + 1].convert(INT32)
+
+    def put(self, place: Value, key: Value, element: Value) -> None:
+        self.pointer[2 * place] = key
+        self.pointer[2 * place + 1] = element.convert(key.dtype)
 
     def unless(self, test: Value, other: _Pairs) -> _Pairs:
-        return _Pairs(keys=self.keys.unless(test, other.keys), elements=self.elements.unless(test, other.elements))
+        return _Pairs(self.pointer.unless(test, other.pointer))
 
 
 class _Digit(NamedTuple):
@@ -106,20 +115,19 @@ class _SortWithin:
         self._order = kernel.argument(order)
         self._offsets = kernel.argument(offsets)
         self._sorted = kernel.result(keys.shape, INT32)
-        self._first, self._second = (
-            _Pairs(keys=kernel.result([count], keys.dtype), elements=kernel.result([count], INT32)) for _ in range(2)
-        )
+        self._first, self._second = (_Pairs(kernel.result([count, 2], keys.dtype)) for _ in range(2))
         self._total = kernel.size(count)
         self._columns: Integer = 1 if columns == 1 else kernel.size(columns)
         self._runs = kernel.size(offsets.size - 1)
-        self._held = _Pairs(keys=kernel.stack(_SHORT_RUN, keys.dtype), elements=kernel.stack(_SHORT_RUN, INT32))
+        self._held_keys = kernel.stack(_SHORT_RUN, keys.dtype)
+        self._held_elements = kernel.stack(_SHORT_RUN, INT32)
         self._counts = kernel.stack(1 << _WIDE_DIGIT, INT32)
 
     def call(self) -> Array:
         kernel = self._kernel
         for task in kernel.phase(self._tasks):
             for i in kernel.range(0, _SHORT_RUN):
-                self._held.keys[i] = 0
+                self._held_keys[i] = 0
             self._copy_the_rest(task)
             first, end = (self._first_run_from(place) for place in task.share(self._total))
             for run in kernel.range(first, end):
@@ -165,20 +173,19 @@ class _SortWithin:
     def _by_ranks(self, start: Value, stop: Value, column: Integer) -> None:
         """Puts each element after all that have a smaller key, or the same key and an earlier place."""
         kernel = self._kernel
-        held = self._held
         length = stop - start
         for i in kernel.range(0, length):
-            held.keys[i], held.elements[i] = self._read(start + i, column)
+            self._held_keys[i], self._held_elements[i] = self._read(start + i, column)
         lanes = kernel.vector(range(_LANES)).convert(INT32)
         for i in kernel.range(0, length):
-            key = held.keys[i]
+            key = self._held_keys[i]
             rank = Variable(kernel, 0)
             for first in kernel.range(0, length, _LANES):
-                others = (held.keys + first).load(_LANES)
+                others = (self._held_keys + first).load(_LANES)
                 places = lanes + first.convert(INT32)
                 precede = (others < key) | (others.eq(key) & (places < i.convert(INT32)))
                 rank.set(rank.get() + (precede & (places < length.convert(INT32))).count())
-            self._write(start + rank.get(), column, held.elements[i])
+            self._write(start + rank.get(), column, self._held_elements[i])
 
     def _by_digits(self, start: Value, stop: Value, column: Integer) -> None:
         """Sorts by one digit after another, from the lowest, between two buffers. It skips a digit that all share."""
@@ -188,8 +195,7 @@ class _SortWithin:
         differing = Variable(kernel, dtype.type(0))
         for place in kernel.range(start, stop):
             key, element = self._read(place, column)
-            self._first.keys[place] = key
-            self._first.elements[place] = element
+            self._first.put(place, key, element)
             differing.set(differing.get() | (key ^ model))
         is_in_second = Variable(kernel, kernel.value(0).ne(0))
         bits = (stop - start >= _LONG_RUN).select(_WIDE_DIGIT, _DIGIT)
@@ -202,7 +208,7 @@ class _SortWithin:
                 is_in_second.set(~is_in_second.get())
         final = self._first.unless(is_in_second.get(), self._second)
         for place in kernel.range(start, stop):
-            self._write(place, column, final.elements[place])
+            self._write(place, column, final.element(place))
 
     def _by_one_digit(self, source: _Pairs, target: _Pairs, start: Value, stop: Value, by: _Digit) -> None:
         kernel = self._kernel
@@ -210,7 +216,7 @@ class _SortWithin:
         for digit in kernel.range(0, by.mask + 1):
             counts[digit] = 0
         for place in kernel.range(start, stop):
-            digit = by.of(source.keys[place])
+            digit = by.of(source.key(place))
             counts[digit] = counts[digit] + 1
         following = Variable(kernel, start.convert(INT32))
         for digit in kernel.range(0, by.mask + 1):
@@ -218,10 +224,9 @@ class _SortWithin:
             counts[digit] = following.get()
             following.set(following.get() + count)
         for place in kernel.range(start, stop):
-            key = source.keys[place]
+            key = source.key(place)
             digit = by.of(key)
             # Runs that overlap could change these keys from another thread.
             there = kernel.at_most(counts[digit], stop - 1)
             counts[digit] = there + 1
-            target.keys[there] = key
-            target.elements[there] = source.elements[place]
+            target.put(there, key, source.element(place))
