@@ -62,6 +62,7 @@ def test_gcn_as_a_script_on_a_generated_graph():
     assert "100/100" in done.stderr and float(done.stdout.split()[-1].rstrip("%")) > 80
 
 
+@pytest.mark.slow
 def test_gcn_on_cora(real_data):
     _, accuracy = gcn.train(_graphs.load(real_data("cora.npz")), progress=False)
     assert accuracy >= 0.8

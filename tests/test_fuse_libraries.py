@@ -115,6 +115,7 @@ def test_a_simulation_of_jax_md_that_renews_its_neighbours():
     assert (neighbours.reference_position != positions).any()
 
 
+@pytest.mark.slow  # CI runs all of this file.
 def test_a_model_of_jraph_on_padded_graphs(random):
     jraph = pytest.importorskip("jraph")
     senders, receivers = random.integers(0, 40, (2, 60), np.int32)

@@ -108,7 +108,7 @@ def test_strict_promotion(random):
     [jax.disable_jit, lambda: jax.debug_nans(True), jax.checking_leaks],
     ids=["disable_jit", "debug_nans", "leaks"],
 )
-@pytest.mark.slow_under("interpret")
+@pytest.mark.slow_under("interpret", "xla")
 def test_debugging_modes(implementation, mode):
     def loss(x):
         grown = js.map(lambda y: js.while_loop(lambda z: z < 4, lambda z: 2 * z, y * x[0]))(x)

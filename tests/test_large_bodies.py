@@ -96,7 +96,7 @@ CASES = {
     "diverging": diverging,
 }
 STOCK = {"ragged": lambda v, k, table: jnp.where(jnp.arange(7) < k % 7, table[k + jnp.arange(7)] * v[:7], 0).sum()}
-QUICK = ("softmax", "ragged", "many look-ups", "coupled", "spread", "relaxed", "branched", "diverging")
+QUICK = ("softmax", "ragged", "many look-ups", "coupled", "spread", "branched", "diverging")
 NO_GRADIENT = ("diverging",)
 
 

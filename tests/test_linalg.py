@@ -43,11 +43,12 @@ def _check_accuracy(name, side, dtype):
 
 
 @pytest.mark.parametrize("name", [pytest.param(x, marks=[pytest.mark.compat] * (x == "svd")) for x in NAMES])
+@pytest.mark.slow_under("xla", unless={"name": ["det", "inv", "solve", "cholesky", "svd"]})
 def test_errors_are_near_those_of_lapack(implementation, name):
     _check_accuracy(name, 3, "float32")
 
 
-@pytest.mark.parametrize(("name", "side"), [("solve", 8), ("eigh", 4), ("polar", 4), ("svd", 1)])
+@pytest.mark.parametrize(("name", "side"), [("solve", 8), ("eigh", 4), pytest.param("polar", 4, marks=pytest.mark.slow), ("svd", 1)])
 def test_other_sides_in_double_precision(x64, name, side):
     _check_accuracy(name, side, "float64")
 

@@ -179,6 +179,7 @@ def test_repeated_values(random, name):
     assert np.isnan(forward(gradient(values), a)(a)).any((1, 2)).all()
 
 
+@pytest.mark.slow
 def test_the_material_point_example_learns():
     _, distances = mpm.learn(iterations=6, per_side=12)
     assert distances[-1] < 0.1 < 20 < distances[0]

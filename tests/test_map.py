@@ -188,7 +188,7 @@ def test_half_precision_results_are_summed_in_f32(implementation):
     assert jax.grad(lambda k: js.map(lambda x: k * x, js.total)(ones))(ones[0]) == 4992
 
 
-@pytest.mark.slow_under("interpret")
+@pytest.mark.slow_under("interpret", "xla")
 def test_a_transfer_to_27_nodes(implementation, random):
     args = random.uniform(0, 5, (E, 3)).astype("f4"), values(random, (E, 3)), values(random, (E, 3, 3))
     nodes = bodies.grid_nodes(args[0])

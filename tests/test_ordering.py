@@ -46,6 +46,7 @@ def in_order(x, descending):
     ("dtype", "descending"),
     [(None, False), (None, True), ("float32", False), ("bfloat16", True), ("int8", True), ("bool", False)],
 )
+@pytest.mark.slow_under("xla", unless={"descending": [True]})
 def test_rank(implementation, random, dtype, descending):
     ids = uneven_ids(random).reshape(12, 20)
     by = None if dtype is None else awkward(random, ids.shape, dtype)

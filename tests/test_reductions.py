@@ -226,7 +226,7 @@ def test_a_python_number_that_fits_a_narrow_operand():
     assert jax.jit(lambda x: js.scatter(x, [0], 200, "max"))(jnp.ones(2, "u1")).tolist() == [200, 1]
 
 
-@pytest.mark.slow_under("interpret")
+@pytest.mark.slow_under("interpret", "xla")
 def test_empty_segments_counts_and_types(implementation):
     x, ids = jnp.array([1, 2, 4]), np.array([0, 0, 2])
     assert js.segment_max(x, ids).tolist() == [2, -(2**31), 4]

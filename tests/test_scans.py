@@ -151,6 +151,7 @@ SHORT = np.array([1, 0, 1, -1, 1, 0, 1, 9], np.int32)
 @pytest.mark.compat
 @on_one_kernel_back_end
 @pytest.mark.parametrize(("name", "exclusive"), [("cumsum", True), ("cumprod", False), ("cumprod", True)])
+@pytest.mark.slow_under("xla", unless={"exclusive": [True]})
 def test_derivatives_are_exact_at_zeros(implementation, name, exclusive):
     data = np.array([2, 0, 0, np.nan, 3, 5, 0, np.nan], np.float32)
     combine = {"cumsum": jnp.add, "cumprod": jnp.multiply}[name]
@@ -203,6 +204,7 @@ COMBINES = {
     ("case", "exclusive", "reverse"),
     [("affine", True, False), ("matrices", False, True), ("argmax", True, True), ("complex", False, False)],
 )
+@pytest.mark.slow_under("xla", unless={"case": ["affine", "matrices"]})
 def test_a_combine_of_the_users(implementation, random, case, exclusive, reverse):
     combine, make, identity = COMBINES[case]
     ids = padded_ids(random, E, N - 1)
@@ -220,6 +222,7 @@ def test_a_combine_of_the_users(implementation, random, case, exclusive, reverse
 
 @on_one_kernel_back_end
 @pytest.mark.parametrize("side", [2, pytest.param(5, marks=pytest.mark.slow)])
+@pytest.mark.slow_under("xla")
 def test_derivatives_of_a_combine_and_of_what_it_closes_over(implementation, random, side):
     def results(scan, x):
         def combine(earlier, later):
