@@ -48,7 +48,9 @@ def test_errors_are_near_those_of_lapack(implementation, name):
     _check_accuracy(name, 3, "float32")
 
 
-@pytest.mark.parametrize(("name", "side"), [("solve", 8), ("eigh", 4), pytest.param("polar", 4, marks=pytest.mark.slow), ("svd", 1)])
+@pytest.mark.parametrize(
+    ("name", "side"), [("solve", 8), ("eigh", 4), pytest.param("polar", 4, marks=pytest.mark.slow), ("svd", 1)]
+)
 def test_other_sides_in_double_precision(x64, name, side):
     _check_accuracy(name, side, "float64")
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxscatter._backends.cpu import halves
 from jaxscatter._backends.cpu.assembly import Assembly, type_name
-from jaxscatter._backends.cpu.values import Integer, Value, as_value, emit
+from jaxscatter._backends.cpu.values import Integer, Value, as_value, emit, floor_power_of_two
 from jaxscatter._core.dtypes import BOOL, INT64
 
 # The bytes to which XLA aligns every buffer, at least.
@@ -58,6 +58,12 @@ class Pointer:
 
     def store(self, value: Any) -> None:
         converted = halves.convert(as_value(self.code, value, self.dtype), self.dtype)
+        head = floor_power_of_two(converted.lanes)
+        if self.ordered and head < converted.lanes:
+            # LLVM would split it too, but store the end first.
+            self.store(converted.pick(range(head)))
+            (self + head).store(converted.pick(range(head, converted.lanes)))
+            return
         kind = "store volatile" if self.ordered else "store"
         text = f"{kind} {converted.convert(self._stored)}, ptr {self.name}"
         if self.streaming:
