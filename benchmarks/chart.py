@@ -7,17 +7,15 @@ from pathlib import Path
 import matplotlib.pyplot as plt
 
 DOCS = Path(__file__).parents[1] / "docs"
-PREFIX = "fuse: "
+HEADING = "### Unedited, under `js.fuse`"
 
 
 def read_speedups() -> dict[str, float]:
     """The column "Stock JAX" of the whole programs."""
-    speedups = {}
-    for line in (DOCS / "performance.md").read_text().splitlines():
-        name, *cells = line.strip("| ").split(" | ")
-        if name.startswith(PREFIX):
-            speedups[name.removeprefix(PREFIX)] = float(cells[1].removesuffix("×"))
-    return speedups
+    _, following = (DOCS / "performance.md").read_text().split(HEADING)
+    section, _ = following.split("\n#", maxsplit=1)
+    _, *rows = (line.strip("| ").split(" | ") for line in section.splitlines() if line.startswith("| "))
+    return {name: float(speedup.removesuffix("×")) for name, _, speedup, *_ in rows}
 
 
 def label(speedup: float) -> str:
@@ -27,8 +25,9 @@ def label(speedup: float) -> str:
 def main() -> None:
     speedups = read_speedups()
     figure, axes = plt.subplots(figsize=(9, 4.2), layout="constrained")
-    bars = axes.barh(list(speedups), [speedup - 1 for speedup in speedups.values()], left=1, color="#2a6f97")
-    axes.bar_label(bars, list(map(label, speedups.values())), padding=3)
+    axes.barh(list(speedups), [speedup - 1 for speedup in speedups.values()], left=1, color="#2a6f97")
+    for name, speedup in speedups.items():
+        axes.text(1.05 * max(speedup, 1), name, label(speedup), va="center")
     axes.set(xscale="log", xlim=(0.9, 2 * max(speedups.values())), xlabel="times faster with js.fuse, on two CPU cores")
     axes.xaxis.set_major_formatter("{x:g}")
     axes.invert_yaxis()
