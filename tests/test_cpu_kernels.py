@@ -1,6 +1,8 @@
 """What is particular to the CPU kernels: their schedules, threads, scratch memory and processors."""
 
 import dataclasses
+import functools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -129,3 +131,27 @@ def test_kernels_compile_for_other_processors(pretend, monkeypatch, triple, cpu,
         Shape((10**6, 37), "f2"), Shape((10**6,), "i4")
     )
     assert len(built) == 3 and not any(symbol in code for code in built for symbol in (b"hfsf2", b"sfhf2", b"_ieee"))
+
+
+@pytest.mark.parametrize(
+    ("function", "row"),
+    [
+        (js.segment_max, ()),
+        (js.segment_cummax, ()),
+        (js.segment_cummax, (8,)),
+        (functools.partial(js.segment_top_k, k=4), ()),
+    ],
+)
+def test_maxima_need_no_branch_or_masked_store_without_avx512(pretend, monkeypatch, function, row):
+    zen3 = machine.Machine("x86_64-unknown-linux-gnu", "znver3", "")
+    pretend(host=zen3)
+    target = jit._target(zen3)
+    monkeypatch.setattr(target, "emit_object", target.emit_assembly)
+    built = []
+    monkeypatch.setattr(jit, "_register", lambda kernel: built.append(jit.object_code(kernel.source("k"), zen3)) or 0)
+    jax.jit(lambda x, i: function(x, i, 1000)).lower(Shape((10**5, *row), "f4"), Shape((10**5,), "i4"))
+    text = "".join(built)
+    assert re.search(r"vblendv|vmax", text)
+    assert not re.search(r"maskmov.*\)$", text, re.MULTILINE)
+    # A branch on a comparison of floats tests its flags, or moves its mask to an integer register.
+    assert not re.search(r"vucomiss|vmovd\s+%xmm\d+, %\w+\s+testb\s+\$1,", text)

@@ -100,7 +100,7 @@ class _Pass:
         # With several batches each task takes whole ones, and has running values of its own.
         copies = self._tasks if self._batches > 1 else 1
         self._states = [
-            rows(kernel.result((copies, scan.bound, *x.shape[2:]), aval.dtype), x)
+            rows(kernel.result((copies, scan.bound, *x.shape[2:]), aval.dtype).in_order(), x)
             for x, aval in zip(pick(leaves, self._step.carries), self._step.combine.out_avals, strict=True)
         ]
         self._keys = KeyReader(kernel, ids, self._elements, scan.bound, self._tasks)

@@ -100,7 +100,7 @@ def smallest(keys: Array, ids: Array, segments: int, size: int) -> tuple[Array]:
             segment = reader.key(element).convert(INT64)
             for column in kernel.range(0, width):
                 pair = (given[element * width + column].convert(_PAIR) << 32) | element.convert(_PAIR)
-                place = best(task.number, segment, column)
+                place = best(task.number, segment, column).in_order()
                 place.store(inserted(place.load(lanes), pair))
 
     for task in kernel.phase(tasks):

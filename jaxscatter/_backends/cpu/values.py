@@ -187,7 +187,10 @@ def _opaque(x: Value) -> Value:
 
 
 def _select(test: Value, if_true: Value, if_false: Value) -> Value:
-    return emit(test.code, f"select {test}, {if_true}, {if_false}", if_true.dtype, if_true.lanes)
+    chosen = emit(test.code, f"select {test}, {if_true}, {if_false}", if_true.dtype, if_true.lanes)
+    # LLVM would merge two selects of single floats, as in a maximum. Without AVX-512 it then needs a branch.
+    is_one_float = chosen.lanes == 1 and chosen.dtype.kind == "f" and chosen.dtype not in HALVES
+    return _opaque(chosen) if is_one_float else chosen
 
 
 # The arithmetic of the scalar code. `contract` lets LLVM fuse a product and a sum.
