@@ -130,6 +130,10 @@ def reduce(eqn: JaxprEqn, *, axes: Sequence[int], **_: Any) -> Iterator[Passage]
     yield from (((int(axis),), (None,)) for axis in axes)
 
 
+def vote(eqn: JaxprEqn, **_: Any) -> Iterator[Passage]:
+    return reduce(eqn, axes=_others(eqn.invars[0]))
+
+
 def dot(eqn: JaxprEqn, *, dimension_numbers: Any, **_: Any) -> Iterator[Passage]:
     summed, batch = dimension_numbers
     left, right = eqn.invars

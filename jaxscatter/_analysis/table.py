@@ -47,6 +47,7 @@ class Kind(enum.Flag):
     WHILE = enum.auto()
     REVERSIBLE_WHILE = enum.auto()
     PROGRAM = enum.auto()
+    VOTE = enum.auto()  # Reduces over whichever elements run together. See `equinox.py`.
     REF = enum.auto()
     OTHER = enum.auto()
 
@@ -123,6 +124,7 @@ _MISSING = Lacks("the kernels do not have this operation")
 _INLINED = Lacks("it is a call that XLA must see as one")
 _THROUGH_JAXPRS = Lacks("an axis is followed through its jaxprs")
 _ONLY_IN_BODIES = Lacks("js.fuse cannot follow an axis through it")
+_ACROSS_THE_BATCH = Lacks("it reduces over the whole batch")
 _DEFINED = Lacks("it carries its definition in plain JAX")
 
 TABLE: dict[str, Traits] = {}
@@ -209,7 +211,7 @@ _enter("top_k", Kind.SORT, SIMPLE, NONLINEAR, EXACT, axes.but_axis)
 _enter("dot_general", Kind.PRODUCT, SIMPLE, BILINEAR, ROUNDS, axes.dot, reduction=SUM)
 _enter("conv_general_dilated", Kind.PRODUCT, SIMPLE, BILINEAR, ROUNDS, axes.convolution)
 _enter("cholesky lu triangular_solve", Kind.ELIMINATION, SIMPLE, NONLINEAR, ROUNDS, axes.matrices)
-_enter("eigh svd qr", Kind.FACTORISATION, SIMPLE, NONLINEAR, ROUNDS, axes.matrices)
+_enter("eigh svd qr geqrf ormqr householder_product", Kind.FACTORISATION, SIMPLE, NONLINEAR, ROUNDS, axes.matrices)
 _enter("lu_pivots_to_permutation", Kind.OTHER, SIMPLE, NONLINEAR, EXACT, axes.vectors)
 _enter("fft", Kind.OTHER, SIMPLE, LINEAR, ROUNDS, _MISSING, scalar_rule=_MISSING)
 
@@ -250,6 +252,13 @@ _enter(
     "jaxscatter_scan jaxscatter_routine jaxscatter_linear jaxscatter_gate",
     *(Kind.OTHER, SIMPLE, NONLINEAR, ROUNDS, _ONLY_IN_BODIES),
     scalar_rule=_DEFINED,
+)
+_enter("jaxscatter_vote", Kind.VOTE, SIMPLE, NONLINEAR, EXACT, axes.vote, scalar_rule=_DEFINED)
+_enter("jaxscatter_check", Kind.OTHER, FREE, NONLINEAR, EXACT, axes.itemwise, scalar_rule=_DEFINED)
+_enter(
+    "unvmap_any unvmap_all unvmap_max",
+    *(Kind.OTHER, SIMPLE, NONLINEAR, EXACT, _ACROSS_THE_BATCH),
+    scalar_rule=_ACROSS_THE_BATCH,
 )
 _enter("jaxscatter_twin", Kind.OTHER, SIMPLE, NONLINEAR, EXACT, _ONLY_IN_BODIES)
 

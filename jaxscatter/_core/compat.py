@@ -34,7 +34,14 @@ try:
     from jax._src.numpy.linalg import SVDResult as SVDResult
     from jax._src.random.threefry2x32 import threefry_prng_impl
     from jax._src.sharding_impls import UnspecifiedValue, _internal_use_concrete_mesh
-    from jax._src.source_info_util import NameStack, is_user_filename, register_exclusion
+    from jax._src.source_info_util import (
+        NameStack,
+        _source_info_context,
+        is_user_filename,
+        new_source_info,
+        register_exclusion,
+        user_context,
+    )
     from jax._src.source_info_util import user_frames as user_frames
     from jax._src.state.discharge import discharge_state
     from jax._src.util import weakref_lru_cache
@@ -88,6 +95,22 @@ def unnamed(eqn: JaxprEqn) -> JaxprEqn:
 def in_scope(eqn: JaxprEqn, name: str) -> JaxprEqn:
     """An equation inside one more scope."""
     return eqn.replace(source_info=eqn.source_info.replace(name_stack=eqn.source_info.name_stack.extend(name)))
+
+
+def source_of(eqn: JaxprEqn) -> Any:
+    """A context in which new equations take the source line of this one."""
+    return user_context(eqn.source_info.traceback)
+
+
+@contextlib.contextmanager
+def own_source_lines() -> Iterator[None]:
+    """Gives new equations their own tracebacks. While JAX lowers one, it would give them all the traceback of that."""
+    outer = _source_info_context.context
+    _source_info_context.context = new_source_info()
+    try:
+        yield
+    finally:
+        _source_info_context.context = outer
 
 
 def source_within(caller: JaxprEqn, eqn: JaxprEqn, takes_line: bool) -> Any:

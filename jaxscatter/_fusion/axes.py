@@ -25,17 +25,20 @@ class AxisMap(NamedTuple):
     Attributes:
         size: any count of elements that divides this can own the axis.
         inner: for a loop or a branch, the axis maps of the equations in its jaxprs.
+        is_private: whether the results that lack the axis differ among the elements all the same. They follow from a
+            vote, so they mean something only within the element's own work.
     """
 
     operands: Axes
     results: Axes
     size: int
     inner: Any = None
+    is_private: bool = False
 
     @property
     def ends(self) -> bool:
         """Whether the elements meet here, in a result that lacks the axis."""
-        return self.results.count(None) == len(self.results)
+        return self.results.count(None) == len(self.results) and not self.is_private
 
 
 def axis_maps(eqn: JaxprEqn) -> list[AxisMap]:
@@ -78,7 +81,7 @@ def apply_cut(eqn: JaxprEqn, axis_map: AxisMap | None, elements: int, args: Sequ
     if is_a(eqn, Kind.IDENTITY | Kind.PLACEMENT):
         return args
     params: dict[str, Any] = eqn.params | dict.fromkeys(eqn.params.keys() & {"sharding", "out_sharding"})
-    if axis_map is None:
+    if axis_map is None or {*axis_map.operands, *axis_map.results} == {None}:
         return jaxprs.rebind(eqn.replace(params=params), args)
     if name in ("broadcast_in_dim", "iota", "empty"):
         params["shape"] = cut_shape(params["shape"], axis_map.results[0], elements)

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import collections
 import functools
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from jax import Array, lax
 from jax.extend.core import JaxprEqn, Literal, Var
 
+from jaxscatter._analysis import equinox
 from jaxscatter._analysis.graph import Graph
 from jaxscatter._analysis.table import Kind, is_a, traits
 from jaxscatter._core import compat, jaxprs
@@ -54,15 +56,15 @@ class AxisMaps:
     def _of_control(self, eqn: JaxprEqn) -> Iterator[AxisMap]:
         parameters = [eqn.params[name] for name in traits(eqn).jaxprs]
         bodies = parameters[0] if eqn.primitive.name == "cond" else parameters
-        graphs = tuple(lowered_graph(body, self._platform, is_in_loop=True) for body in bodies)
+        graphs = tuple(lowered_graph(equinox.for_one_element(x), self._platform, is_in_loop=True) for x in bodies)
         wiring = _Wiring(eqn, graphs)
         reached: set[tuple[Var, int]] = set()
-        for result in wiring.results:
-            for axis, length in enumerate(shape_of(result)):
-                if length <= 1 or (result, axis) in reached:
+        for start in (*wiring.results, *wiring.operands):
+            for axis, length in enumerate(shape_of(start)):
+                if length <= 1 or (start, axis) in reached:
                     continue
                 found: dict[Var, int] = {}
-                chosen = self._follow(wiring, found, result, axis)
+                chosen = self._follow(wiring, found, start, axis)
                 reached |= found.items()
                 if isinstance(chosen, JaxprEqn):
                     self._note_blocked(eqn, Blocked(length, chosen))
@@ -70,7 +72,17 @@ class AxisMaps:
                     operands = tuple(map(found.get, wiring.operands))
                     results = tuple(map(found.get, wiring.results))
                     size = axes.common_size(eqn, operands, results, *(axis_map.size for axis_map in chosen.values()))
-                    yield AxisMap(operands, results, size, Inner(graphs, chosen, found))
+                    is_private = any(map(_steers, chosen.items()))
+                    yield AxisMap(operands, results, size, Inner(graphs, chosen, found), is_private)
+
+    def through(self, eqn: JaxprEqn, var: Var, axis: int, chosen: AxisMap | None = None) -> AxisMap | None:
+        """The axis map of an equation that has an axis of one of its arrays, as well as all of one that is `chosen`."""
+        if chosen is not None and (var, axis) in with_axes(eqn, chosen):
+            return chosen
+        candidates = [x for x in self(eqn) if (var, axis) in with_axes(eqn, x)]
+        if chosen is None or not candidates:
+            return next(iter(candidates), None)
+        return _joined(chosen, candidates[0])
 
     def _note_blocked(self, eqn: JaxprEqn, blocked: Blocked) -> None:
         self.blocked[eqn] = max(self.blocked.get(eqn, blocked), blocked, key=lambda x: x.length)
@@ -84,7 +96,6 @@ class AxisMaps:
         """
         chosen: dict[JaxprEqn, AxisMap] = {}
         pending: list[tuple[Any, int]] = [(start, axis)]
-        lacking: dict[Any, JaxprEqn] = {}
         while pending:
             var, axis = pending.pop()
             if axis < 0 or isinstance(var, Literal):
@@ -96,16 +107,44 @@ class AxisMaps:
             found[var] = axis
             pending += wiring.joined(var, axis)
             for eqn in wiring.touching[var]:
-                if eqn in chosen:
-                    continue
-                axis_map = next((x for x in self(eqn) if not x.ends and (var, axis) in with_axes(eqn, x)), None)
-                if axis_map is None:
+                axis_map = self.through(eqn, var, axis, chosen.get(eqn))
+                if axis_map is None or (axis_map.ends and not is_a(eqn, Kind.VOTE | Kind.CONTROL)):
                     return eqn
-                chosen[eqn] = axis_map
-                pending += [(atom, place) for atom, place in with_axes(eqn, axis_map) if place is not None]
-                whole = (atom for atom, place in with_axes(eqn, axis_map) if place is None)
-                lacking |= dict.fromkeys(jaxprs.variables(whole), eqn)
-        return next((eqn for var, eqn in lacking.items() if var in found), chosen)
+                if axis_map is not chosen.get(eqn):
+                    chosen[eqn] = axis_map
+                    pending += [(atom, place) for atom, place in with_axes(eqn, axis_map) if place is not None]
+        for eqn, axis_map in chosen.items():
+            whole = jaxprs.variables(atom for atom, place in with_axes(eqn, axis_map) if place is None)
+            if not found.keys().isdisjoint(whole):
+                return eqn
+        return chosen
+
+
+def _steers(member: tuple[JaxprEqn, AxisMap]) -> bool:
+    eqn, axis_map = member
+    return axis_map.is_private or (is_a(eqn, Kind.VOTE) and eqn.params["steers"])
+
+
+def _joined(first: AxisMap, second: AxisMap) -> AxisMap | None:
+    """One axis map for two parts of a loop or a branch. None if they have an array in common."""
+    if first.inner is None or not first.inner.axes.keys().isdisjoint(second.inner.axes):
+        return None
+    axis_maps = first.inner.axis_maps | second.inner.axis_maps
+    for eqn in first.inner.axis_maps.keys() & second.inner.axis_maps.keys():
+        axis_maps[eqn] = _joined(first.inner.axis_maps[eqn], second.inner.axis_maps[eqn])
+        if axis_maps[eqn] is None:
+            return None
+
+    def either(one: int | None, other: int | None) -> int | None:
+        return other if one is None else one
+
+    return AxisMap(
+        operands=tuple(map(either, first.operands, second.operands)),
+        results=tuple(map(either, first.results, second.results)),
+        size=math.gcd(first.size, second.size),
+        inner=Inner(first.inner.graphs, axis_maps, first.inner.axes | second.inner.axes),
+        is_private=first.is_private or second.is_private,
+    )
 
 
 def with_axes(eqn: JaxprEqn, axis_map: AxisMap) -> list[tuple[Any, Any]]:

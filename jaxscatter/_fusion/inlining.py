@@ -9,6 +9,7 @@ import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Var
 
+from jaxscatter._analysis import equinox
 from jaxscatter._analysis.graph import Graph, Inlined
 from jaxscatter._analysis.table import Kind, callee, is_a
 from jaxscatter._core import compat, jaxprs
@@ -41,6 +42,8 @@ def _as_lowered(eqn: JaxprEqn, platform: str, is_in_loop: bool) -> Inlined | Non
     if name == "cond" and (platforms := eqn.params.get("branches_platforms")):
         branches = jaxprs.pick(eqn.params["branches"], (names is None or platform in names for names in platforms))
         return (branches[0], eqn.invars[1:]) if branches else None
+    if equinox.is_defined(eqn):
+        return equinox.definition(eqn), eqn.invars
     if platform == "cpu" and (definition := compat.sparse_definition(eqn)):
         with eqn.ctx.manager:
             jaxpr = jax.make_jaxpr(functools.partial(definition, **eqn.params))(*(atom.aval for atom in eqn.invars))

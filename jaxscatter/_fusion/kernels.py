@@ -26,6 +26,7 @@ from jaxscatter._fusion import axes, control, drafts, regions
 from jaxscatter._fusion.context import FuseContext, Replacement
 from jaxscatter._fusion.records import Cause, Ground
 from jaxscatter._fusion.stages import Division, Stage
+from jaxscatter._primitives.passes import checks
 
 Made = TypeVar("Made")
 # The ids of a program in the order of their slots, each under a key that tells the same ids again.
@@ -64,7 +65,7 @@ def _worthy(context: FuseContext, region: regions.Region, make: Callable[[Stage,
             else:
                 made.append(outcome)
         division.settle(level, stage)
-    return made
+    return made if division.keeps_private() else []
 
 
 def _replacement(context: FuseContext, stage: Stage, times: Times) -> Replacement:
@@ -170,9 +171,7 @@ class _Kernel:
             inputs=tuple(x for _, x in inputs),
             initials=initials,
         )
-        program, operands = bodies.hoisted(program, operands, is_all_ours=True)
-        # The layers of a network, and the iterations of a loop in Python, then share one kernel.
-        results = bodies.bind(program.replace(body=repeats.first_like(program.body)), operands)
+        results = checks.execute(program, operands, _bind)
 
         finished: dict[Var, Array] = {}
         for var, x, output, start, is_chained in zip(stage.results, results, outputs, starts, are_chained, strict=True):
@@ -244,6 +243,12 @@ class _Kernel:
             args[0] = jnp.zeros(shape_of(eqn.invars[0]), aval_of(eqn.invars[0]).dtype)
         (result,) = control.apply(eqn, self._stage.members[eqn], self._stage.elements, args)
         return result
+
+
+def _bind(program: Program, operands: Operands) -> list[Array]:
+    program, operands = bodies.hoisted(program, operands, is_all_ours=True)
+    # The layers of a network, and the iterations of a loop in Python, then share one kernel.
+    return bodies.bind(program.replace(body=repeats.first_like(program.body)), operands)
 
 
 def _rows(copy: Program, values: Array) -> Array:

@@ -218,7 +218,7 @@ def _build(
     params = {"jaxpr": jaxpr, "describe": describe, "positions": positions}
     invars: list[Any] = list(replacement.operands)
     eqn = replacement.head.replace(primitive=_region_p, invars=invars, outvars=list(replacement.results), params=params)
-    pairs = zip(replacement.results, program.outputs, strict=True)
+    pairs = zip(replacement.results, program.outputs, strict=False)  # The flag of any checks comes last.
     return BuiltRegion(
         eqn=eqn,
         computes=[var for step in (*replacement.eqns, *replacement.folded) for var in step.outvars],

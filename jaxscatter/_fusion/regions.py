@@ -7,13 +7,13 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
-from jax.extend.core import JaxprEqn
+from jax.extend.core import JaxprEqn, Var
 
 from jaxscatter._analysis import counts
 from jaxscatter._analysis.table import Kind, is_a
 from jaxscatter._backends import choose
 from jaxscatter._backends.choose import fusion
-from jaxscatter._core.jaxprs import aval_of, shape_of
+from jaxscatter._core.jaxprs import aval_of, shape_of, variables
 from jaxscatter._core.program import Along, grid_axes
 from jaxscatter._fusion import axes, drafts
 from jaxscatter._fusion.axes import AxisMap
@@ -26,8 +26,11 @@ from jaxscatter._scalarize.arrays import SMALL
 
 
 class Region(NamedTuple):
+    """`private` are the variables that only an element's own work may read. See `AxisMap.is_private`."""
+
     elements: int
     members: dict[JaxprEqn, AxisMap]
+    private: frozenset[Var]
 
 
 class Finder:
@@ -48,7 +51,7 @@ class Finder:
                     members, divisors = self._grow(seed, axis_map, elements)
                     self._seen |= {(eqn, x.operands + x.results, elements) for eqn, x in members.items()}
                     counts += sorted(divisors - set(counts), reverse=True)
-                    yield Region(elements=elements, members=members)
+                    yield self._with_private(elements, members)
 
     def _grow(self, seed: JaxprEqn, first: AxisMap, elements: int) -> tuple[dict[JaxprEqn, AxisMap], set[int]]:
         """The members of a region, and the smaller counts of elements with which it would go further."""
@@ -64,16 +67,35 @@ class Finder:
             visited.add((var, axis))
             # What only reads the same stored array is no reason to join: the producer must be a member first.
             for eqn in (producer, *graph.users(var)):
-                if eqn not in members:
-                    axis_map = next((x for x in self._context.axis_maps(eqn) if (var, axis) in with_axes(eqn, x)), None)
+                if eqn not in members or is_a(eqn, Kind.CONTROL):
+                    axis_map = self._context.axis_maps.through(eqn, var, axis, members.get(eqn))
                     if axis_map is not None and axis_map.size % elements:
                         divisors.add(math.gcd(axis_map.size, elements))
-                    elif axis_map is not None and self._joins(eqn, axis_map, elements):
+                    elif axis_map not in (None, members.get(eqn)) and self._joins(eqn, axis_map, elements):
                         members[eqn] = axis_map
                         pending += with_axes(eqn, axis_map)
                 if producer not in members or (var, axis) not in with_axes(producer, members[producer]):
                     break
         return dict(sorted(members.items(), key=lambda item: graph.position[item[0]])), divisors
+
+    def _with_private(self, elements: int, members: dict[JaxprEqn, AxisMap]) -> Region:
+        """Adds to a region the equations that read what is private to each element, though they lack its axis."""
+        if not any(axis_map.is_private for axis_map in members.values()):
+            return Region(elements=elements, members=members, private=frozenset())
+        private: set[Var] = set()
+        grown = {}
+        for eqn in self._context.graph.eqns:
+            axis_map = members.get(eqn)
+            if not private.isdisjoint(variables(eqn.invars)):
+                if axis_map is None and support.refusal_of(eqn) is None:
+                    axis_map = AxisMap((None,) * len(eqn.invars), (None,) * len(eqn.outvars), elements, is_private=True)
+                elif axis_map is not None and not axis_map.ends:
+                    axis_map = axis_map._replace(is_private=True)
+            if axis_map is not None:
+                grown[eqn] = axis_map
+                if axis_map.is_private:
+                    private.update(var for var, axis in zip(eqn.outvars, axis_map.results, strict=True) if axis is None)
+        return Region(elements=elements, members=grown, private=frozenset(private))
 
     def _joins(self, eqn: JaxprEqn, axis_map: AxisMap, elements: int) -> bool:
         """Whether an equation can be part of each element's work, and is not far better off with XLA."""

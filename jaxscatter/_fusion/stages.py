@@ -84,6 +84,7 @@ class Division:
         self._graph = context.graph
         self._members = region.members
         self._elements = region.elements
+        self._private = region.private
         self._axes = {
             var: axis
             for eqn, axis_map in region.members.items()
@@ -123,7 +124,9 @@ class Division:
 
     def _is_passed(self, atom: Any, axis: int | None) -> bool:
         """Whether each element can hand its own part of an array from one member to the next."""
-        return _has_axis(atom, axis) and self._axes.get(atom) == axis
+        if axis is None:
+            return isinstance(atom, Var) and atom in self._private
+        return isinstance(atom, Var) and self._axes.get(atom) == axis
 
     def _read_from_memory(self, eqn: JaxprEqn) -> Iterable[Var]:
         if eqn not in self._members:
@@ -235,8 +238,14 @@ class Division:
         """Notes what a level reads from memory: as the kernel of a stage, or with None as XLA's operations."""
         if stage is None:
             self._needed.update(var for eqn in self._at[level] for var in variables(eqn.invars))
+            made = (var for eqn in self._at[level] for var in eqn.outvars)
+            self._needed.update(var for var in made if var in self._private and self._graph.users(var))
         else:
             self._needed.update(var for var, _ in stage.inputs)
+
+    def keeps_private(self) -> bool:
+        """Whether XLA, which votes over all elements, has no part in what the elements decide by their own votes."""
+        return self._needed.isdisjoint(self._private)
 
     def _cone(self, roots: Sequence[Var], level: int) -> tuple[dict[JaxprEqn, AxisMap], list[Placed]]:
         """The members that a kernel runs for some results, and what it reads."""
@@ -258,6 +267,6 @@ class Division:
     def _is_computed_at(self, var: Var, level: int) -> bool:
         producer = self._graph.producer(var)
         assert producer is not None
-        if self._levels[producer] == level or is_a(producer, Kind.VIEW):
+        if self._levels[producer] == level or is_a(producer, Kind.VIEW) or self._members[producer].is_private:
             return True
         return var not in self._needed and self._context.storage.is_recomputed(var)

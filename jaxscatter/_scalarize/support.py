@@ -6,6 +6,7 @@ from typing import Any
 
 from jax.extend.core import JaxprEqn
 
+from jaxscatter._analysis import equinox
 from jaxscatter._analysis.table import Kind, callee, holds, is_a
 from jaxscatter._core import compat, jaxprs, places
 from jaxscatter._scalarize import translate
@@ -39,5 +40,6 @@ def refusal_of(eqn: JaxprEqn, call: JaxprEqn | None = None) -> str | None:
         is_jaxs = compat.defined_in_library(compat.closed(callee(eqn)))
         return refusal(callee(eqn), (call or eqn) if is_jaxs else None)
     if is_a(eqn, Kind.CONTROL) and not jaxprs.definition(eqn):
-        return next(filter(None, (refusal(jaxpr, call) for jaxpr in jaxprs.inner_jaxprs(eqn))), None)
+        inner = map(equinox.for_one_element, jaxprs.inner_jaxprs(eqn))
+        return next(filter(None, (refusal(jaxpr, call) for jaxpr in inner)), None)
     return None

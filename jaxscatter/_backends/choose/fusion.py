@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import jax
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 
-from jaxscatter._analysis import counts, in_place
+from jaxscatter._analysis import counts, equinox, in_place
 from jaxscatter._analysis.table import Kind, is_a, traits_of
 from jaxscatter._analysis.workloads import Workload
 from jaxscatter._backends.choose import demands, ladder, timing
@@ -74,7 +74,7 @@ def has_symbolic_shapes(eqns: Iterable[JaxprEqn]) -> bool:
 
 def may_gain(eqn: JaxprEqn) -> bool:
     """Whether an equation is or holds one that a region may start from."""
-    if compat.sparse_definition(eqn):
+    if compat.sparse_definition(eqn) or equinox.is_defined(eqn):
         return True
     return is_slow_in_xla(eqn) or any(map(_holds_a_gain, jaxprs.inner_jaxprs(eqn)))
 

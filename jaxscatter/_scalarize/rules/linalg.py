@@ -12,14 +12,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 from jax.extend.core import JaxprEqn
 
 from jaxscatter._core.dtypes import is_inexact, widened
 from jaxscatter._core.jaxprs import aval_of
 from jaxscatter._scalarize.arrays import Value
-from jaxscatter._scalarize.matrices import elimination, jacobi, scaling
-from jaxscatter._scalarize.matrices.basics import dot
+from jaxscatter._scalarize.matrices import elimination, householder, jacobi
 from jaxscatter._scalarize.rules import elimination as looped
 from jaxscatter._scalarize.rules.registry import Context, Function, keyword_names, register
 from jaxscatter._scalarize.scalars import Unsupported
@@ -147,29 +146,28 @@ def _svd(a: Array, *, full_matrices: bool, compute_uv: bool, subset_by_index: tu
     return [s, u, vt] if compute_uv else [s]
 
 
-@_define_for_matrix("qr", max_side=elimination.UNROLLED_SIDE, real_only=True, ignores=["use_magma"])
+@_define_for_matrix("qr", max_side=householder.MAX_SIDE, real_only=True, ignores=["use_magma"])
 def _qr(a: Array, *, pivoting: bool, full_matrices: bool) -> list[Array]:
-    """Factors by Householder's reflections, with LAPACK's signs. `jax.scipy.linalg.polar` needs it."""
     if pivoting:
         raise Unsupported("the kernels do not take pivoting=True")
-    height, width = a.shape
-    # Each column has a scale of its own, so that a NaN in one leaves those before it as they are.
-    scaled = jax.vmap(scaling.normalized)(a.T)
-    # Scaled to suit a NaN, the rest of its column would be zero, and need no reflection.
-    columns = jnp.where(scaled.is_finite[:, None], scaled.matrix, a.T)
-    units = jnp.where(scaled.is_finite, scaled.unit, 1)
-    # The reflections turn the matrix into R, and the identity beside it into the transpose of Q.
-    both = jnp.concatenate([columns.T, jnp.eye(height, dtype=a.dtype)], 1)
-    for k in range(min(height - 1, width)):
-        head = both[k : k + 1, k]
-        tail = both[k + 1 :, k]
-        below = (tail * tail).sum()
-        length = jnp.copysign(lax.sqrt(head * head + below), head)
-        normal = jnp.concatenate([jnp.ones_like(head), tail / (head + length)])[:, None]
-        reflected = both[k:] - ((head + length) / length)[:, None] * normal * dot(normal.T, both[k:])
-        both = jnp.concatenate([both[:k], jnp.where(below == 0, both[k:], reflected)])
-    rows = height if full_matrices else min(height, width)
-    kept = both[:rows]
-    q = kept[:, width:].T
-    r = jnp.triu(kept[:, :width] * units[None, :])
-    return [q, r]
+    packed, factors = householder.factored(a)
+    columns = len(a) if full_matrices else len(factors)
+    q = householder.applied(packed, factors, jnp.eye(len(a), columns, dtype=a.dtype), transpose=False)
+    return [q, jnp.triu(packed[:columns])]
+
+
+@_define_for_matrix("geqrf", max_side=householder.MAX_SIDE, real_only=True)
+def _geqrf(a: Array) -> list[Array]:
+    return list(householder.factored(a))
+
+
+@_define_for_matrix("ormqr", max_side=householder.MAX_SIDE, real_only=True)
+def _ormqr(packed: Array, factors: Array, c: Array, *, left: bool, transpose: bool) -> list[Array]:
+    if left:
+        return [householder.applied(packed, factors, c, transpose=transpose)]
+    return [householder.applied(packed, factors, c.T, transpose=not transpose).T]
+
+
+@_define_for_matrix("householder_product", max_side=householder.MAX_SIDE, real_only=True)
+def _householder_product(packed: Array, factors: Array) -> list[Array]:
+    return [householder.applied(packed, factors, jnp.eye(*packed.shape, dtype=packed.dtype), transpose=False)]
