@@ -36,6 +36,7 @@ _PARAMETERS = {
     "vprim": {"prim", "__axis_size", "__axis_name", "__batch_axes", "params"},
 }
 _REDUCTIONS: dict[str, Callable[[Array], Array]] = {"unvmap_any": jnp.any, "unvmap_all": jnp.all, "unvmap_max": jnp.max}
+_UNVMAP = "/equinox/_unvmap.py"
 # The modules whose votes only choose between ways to the same result.
 _SOLVERS = ("/equinox/internal/_loop/", "/diffrax/_", "/lineax/_", "/optimistix/_")
 
@@ -118,16 +119,39 @@ def _occurs_in_equation(eqn: JaxprEqn) -> bool:
     return is_one or any(map(occurs_in, core.jaxprs_in_params(eqn.params)))
 
 
-def for_one_element(jaxpr: Any) -> Any:
+def for_one_element(jaxpr: Any, is_in_solver: bool = False) -> Any:
     """A jaxpr with votes and checks, and with plain JAX for the rest. No derivative may be taken of it."""
-    return _for_one_element(jaxpr) if occurs_in(jaxpr) else jaxpr
+    return _for_one_element(jaxpr, is_in_solver) if occurs_in(jaxpr) else jaxpr
 
 
 @jaxprs.per_body
-def _for_one_element(jaxpr: Any) -> ClosedJaxpr:
+def _for_one_element(jaxpr: Any, is_in_solver: bool) -> ClosedJaxpr:
     graph = Graph(jaxpr, _inlined)
-    graph.reset([_rewritten(graph, eqn) for eqn in graph.eqns])
+
+    def rewritten(eqn: JaxprEqn) -> JaxprEqn:
+        if is_a(eqn, Kind.CONTROL):
+            return with_bodies_for_one_element(eqn, is_in_solver)
+        if _is_unvmap(eqn):
+            steers = not _only_checks(graph, eqn.outvars[0])
+            if not steers or _is_a_solvers(eqn, is_in_solver):
+                return eqn.replace(primitive=vote_p, params={"reduction": eqn.primitive.name, "steers": steers})
+        return eqn
+
+    graph.reset(list(map(rewritten, graph.eqns)))
     return graph.jaxpr()
+
+
+def with_bodies_for_one_element(control: JaxprEqn, is_in_solver: bool = False) -> JaxprEqn:
+    """A loop or a branch, with `for_one_element` applied to its jaxprs."""
+    rewrite = functools.partial(for_one_element, is_in_solver=is_in_solver or _is_solvers_loop(control))
+    inner = {name: control.params[name] for name in traits(control).jaxprs}
+    return control.replace(params=control.params | jax.tree.map(rewrite, inner))
+
+
+def _is_solvers_loop(eqn: JaxprEqn) -> bool:
+    """Whether an equation is Equinox's `while_loop`, which names itself in an assertion on its test."""
+    tests = jaxprs.equations(eqn.params["cond_jaxpr"]) if is_a(eqn, Kind.WHILE) else ()
+    return any(is_defined(step) and "equinox.internal.while_loop" in step.params.get("msg", "") for step in tests)
 
 
 def _inlined(eqn: JaxprEqn) -> Inlined | None:
@@ -136,17 +160,6 @@ def _inlined(eqn: JaxprEqn) -> Inlined | None:
     if callback := _raising_callback(eqn):
         return _as_checks(eqn, callback), eqn.invars
     return (callee(eqn), eqn.invars) if is_a(eqn, Kind.ANY_CALL) and _occurs_in_equation(eqn) else None
-
-
-def _rewritten(graph: Graph, eqn: JaxprEqn) -> JaxprEqn:
-    if is_a(eqn, Kind.CONTROL):
-        inner = {name: eqn.params[name] for name in traits(eqn).jaxprs}
-        return eqn.replace(params=eqn.params | jax.tree.map(for_one_element, inner))
-    if _is_unvmap(eqn):
-        steers = not _only_checks(graph, eqn.outvars[0])
-        if not steers or _is_a_solvers(eqn):
-            return eqn.replace(primitive=vote_p, params={"reduction": eqn.primitive.name, "steers": steers})
-    return eqn
 
 
 def _only_checks(graph: Graph, var: Var) -> bool:
@@ -160,10 +173,13 @@ def _only_checks(graph: Graph, var: Var) -> bool:
     return not graph.is_returned(var) and all(map(is_a_check, graph.users(var)))
 
 
-def _is_a_solvers(unvmap: JaxprEqn) -> bool:
-    """Whether a solver library called for a reduction itself. A traceback that JAX has replaced does not say so."""
+def _is_a_solvers(unvmap: JaxprEqn, is_in_solver: bool) -> bool:
+    """Whether a solver library called for a reduction itself.
+
+    In the rule of a custom derivative JAX replaces every traceback. Then only the loop round it tells.
+    """
     files = (PurePath(frame.file_name).as_posix() for frame in compat.user_frames(unvmap.source_info.traceback))
-    if not next(files, "").endswith("/equinox/_unvmap.py"):
-        return False
-    caller = next((file for file in files if not file.endswith("/equinox/_unvmap.py")), "")
-    return any(folder in caller for folder in _SOLVERS)
+    if not next(files, "").endswith(_UNVMAP):
+        return is_in_solver
+    caller = next((file for file in files if not file.endswith(_UNVMAP)), "")
+    return any(module in caller for module in _SOLVERS)

@@ -54,9 +54,10 @@ class AxisMaps:
         return self._known[eqn]
 
     def _of_control(self, eqn: JaxprEqn) -> Iterator[AxisMap]:
-        parameters = [eqn.params[name] for name in traits(eqn).jaxprs]
+        params = equinox.with_bodies_for_one_element(eqn).params
+        parameters = [params[name] for name in traits(eqn).jaxprs]
         bodies = parameters[0] if eqn.primitive.name == "cond" else parameters
-        graphs = tuple(lowered_graph(equinox.for_one_element(x), self._platform, is_in_loop=True) for x in bodies)
+        graphs = tuple(lowered_graph(body, self._platform, is_in_loop=True) for body in bodies)
         wiring = _Wiring(eqn, graphs)
         reached: set[tuple[Var, int]] = set()
         for start in (*wiring.results, *wiring.operands):

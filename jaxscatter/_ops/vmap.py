@@ -10,8 +10,10 @@ from typing import Any, NamedTuple, Unpack
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import ClosedJaxpr
 
+from jaxscatter._analysis import equinox
 from jaxscatter._backends import choose
 from jaxscatter._core import compat, jaxprs, repeats
 from jaxscatter._core.jaxprs import merge, omit, pick
@@ -19,6 +21,8 @@ from jaxscatter._core.program import Along, Dims, Input, Operands, Options, Outp
 from jaxscatter._frontend.options import OptionKeywords, exactly, resolve
 from jaxscatter._frontend.tracing import bodies, obstacles
 from jaxscatter._frontend.tracing.call import Request
+from jaxscatter._frontend.tracing import call as fuse_call
+from jaxscatter._primitives.batching import shared_backward_rule
 from jaxscatter._primitives.rewrites import restrict
 
 
@@ -234,8 +238,6 @@ def _as_kernel(call: _Call, mapped: _Mapped, traced: _Traced) -> Any:
     request = Request(name=call.name, options=call.options)
     parts = bodies.split(body, shared=(False,) * len(mapped.arrays), elements=mapped.size, request=request)
     each = parts.each
-    if reason := obstacles.of_backward_rules(each, len(mapped.arrays)):
-        raise _NoKernelError(reason, again)
     is_handed_on = [any(atom is var for var in each.jaxpr.invars) for atom in each.jaxpr.outvars]
     computed = [
         is_on_mesh or (varies and not handed_on) for varies, handed_on in zip(parts.varies, is_handed_on, strict=True)
@@ -248,12 +250,13 @@ def _as_kernel(call: _Call, mapped: _Mapped, traced: _Traced) -> Any:
     numbers = Operands(inputs=tuple(range(len(program.inputs))), initials=(None,) * len(program.outputs))
     program, read = restrict(program, numbers, computed)
     types = [*each.in_avals[: len(each.in_avals) - len(mapped.arrays)], *mapped.arrays]
-    if reason := choose.leaves_to_vmap(program, read._replace(inputs=tuple(types[number] for number in read.inputs))):
+    as_lowered = program.replace(body=equinox.for_one_element(program.body))
+    if reason := choose.leaves_to_vmap(as_lowered, read._replace(inputs=tuple(types[number] for number in read.inputs))):
         raise _NoKernelError(reason, again)
 
     shared = bodies.run_once(parts.once, (), program)
     inputs = tuple((*shared, *mapped.arrays)[number] for number in read.inputs)
-    results = bodies.bind_apart(program, read._replace(inputs=inputs))
+    results = _bind(program, read._replace(inputs=inputs))
     results = list(map(compat.weak_like, results, pick(each.out_avals, computed)))
 
     def finish(blocks: Sequence[Array], values: Sequence[Array]) -> Any:
@@ -262,6 +265,35 @@ def _as_kernel(call: _Call, mapped: _Mapped, traced: _Traced) -> Any:
 
     axes = (mapped.axes, list(pick(places, computed)))
     return jax.vmap(finish, axes, call.out_axes, axis_size=mapped.size)(mapped.arrays, results)
+
+
+def _bind(program: Program, operands: Operands) -> list[Array]:
+    """Binds a program. If a `custom_vjp` must see the sum of all cotangents, the derivative is that of `jax.vmap`."""
+    in_axes = [_axis(spec.dims) for spec in program.inputs]
+    if not shared_backward_rule(program.body, tuple(axis is not None for axis in in_axes)):
+        return bodies.bind_apart(program, operands)
+    out_axes = [_axis(output.dims) for output in program.outputs]
+    stock = jax.vmap(functools.partial(jaxprs.run, program.body), tuple(in_axes), out_axes, axis_size=program.grid[0])
+
+    def fused(*inputs: Array) -> list[Array]:
+        jaxpr = jax.make_jaxpr(stock)(*inputs)
+        return fuse_call.run(jaxpr, inputs, Request(name=program.name, options=program.options))
+
+    def jvp(primals: Sequence[Array], tangents: Sequence[Any]) -> tuple[list[Array], list[Array]]:
+        moving = [not isinstance(x, SymbolicZero) for x in tangents]
+
+        def of_moving(*moved: Array) -> list[Array]:
+            return fused(*merge(moving, moved, omit(primals, moving)))
+
+        return jax.jvp(of_moving, pick(primals, moving), pick(tangents, moving))
+
+    kernel = jax.custom_jvp(lambda *inputs: bodies.bind_apart(program, operands._replace(inputs=inputs)))
+    kernel.defjvp(jvp, symbolic_zeros=True)
+    return kernel(*operands.inputs)
+
+
+def _axis(dims: Dims) -> int | None:
+    return dims.index(Along(0)) if Along(0) in dims else None
 
 
 def _result_axes(out_axes: Any, traced: _Traced, computed: Sequence[bool]) -> list[int] | None:

@@ -14,6 +14,7 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn
 from jax.interpreters import batching
 
 from jaxscatter._core import jaxprs
+from jaxscatter._core.dtypes import is_inexact
 from jaxscatter._core.program import Along, By, Dims, Grouping, Input, Output, Program, Window
 from jaxscatter._primitives.primitive import bind, program_p
 
@@ -116,7 +117,8 @@ def _backward_rules(body: ClosedJaxpr) -> list[JaxprEqn]:
 
 
 def _result_shapes(eqn: JaxprEqn) -> list[tuple[int, ...]]:
-    return [getattr(var.aval, "shape", ()) for var in eqn.outvars]
+    """Those of the results that can have a cotangent."""
+    return [jaxprs.shape_of(var) for var in eqn.outvars if is_inexact(jaxprs.aval_of(var).dtype)]
 
 
 @jaxprs.per_body

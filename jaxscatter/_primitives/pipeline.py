@@ -15,7 +15,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxscatter._analysis import in_place
+from jaxscatter._analysis import equinox, in_place
 from jaxscatter._backends import choose, cpu, gpu, xla
 from jaxscatter._backends.choose import Choice
 from jaxscatter._backends.environment import Environment
@@ -23,9 +23,10 @@ from jaxscatter._core import debugging, jaxprs, program_tools
 from jaxscatter._core.layout import Layout
 from jaxscatter._core.program import Operands, Program
 from jaxscatter._primitives import notes, sharding
-from jaxscatter._primitives.passes import empty, exact, large_sums, small_tables
+from jaxscatter._primitives.passes import checks, empty, exact, large_sums, small_tables
 from jaxscatter._primitives.primitive import bind
 from jaxscatter._primitives.rewrites import hits, in_two_steps, only, without_xla_twins
+from jaxscatter._scalarize import support
 from pallas_kernels.launch import Target
 
 
@@ -50,6 +51,15 @@ class Call:
     @functools.cached_property
     def changes(self) -> in_place.Changes | None:
         return None if self.program.options.implementation == "xla" else in_place.split(self.program)
+
+    @functools.cached_property
+    def without_equinox(self) -> Program | None:
+        """The program with votes and checks for Equinox's primitives, if it has some and can then be a kernel."""
+        program = self.program
+        if not equinox.occurs_in(program.body) or not choose.may_be_a_kernel(program, self.environment):
+            return None
+        body = equinox.for_one_element(program.body)
+        return None if support.refusal(body) else program.replace(body=body)
 
     def run(self, program: Program, operands: Operands) -> list[Array]:
         """Runs a simpler program on the same device."""
@@ -244,7 +254,13 @@ def _on_each_device(call: Call, operands: Operands, _: Any) -> list[Array]:
     return plan.run(operands, functools.partial(execute, environment=local))
 
 
+def _flag_errors(call: Call, operands: Operands, _: Any) -> list[Array]:
+    assert call.without_equinox is not None
+    return checks.execute(call.without_equinox, operands, bind)
+
+
 ON_THE_MESH = (
+    Pass(name="replace Equinox's primitives", selects=lambda call: [bool(call.without_equinox)], run=_flag_errors),
     Pass(
         name="use small tables on all devices",
         selects=_small_tables_for_all_devices,

@@ -40,6 +40,6 @@ def refusal_of(eqn: JaxprEqn, call: JaxprEqn | None = None) -> str | None:
         is_jaxs = compat.defined_in_library(compat.closed(callee(eqn)))
         return refusal(callee(eqn), (call or eqn) if is_jaxs else None)
     if is_a(eqn, Kind.CONTROL) and not jaxprs.definition(eqn):
-        inner = map(equinox.for_one_element, jaxprs.inner_jaxprs(eqn))
+        inner = jaxprs.inner_jaxprs(equinox.with_bodies_for_one_element(eqn))
         return next(filter(None, (refusal(jaxpr, call) for jaxpr in inner)), None)
     return None

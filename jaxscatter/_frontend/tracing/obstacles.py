@@ -12,7 +12,6 @@ from jax.extend.core import ClosedJaxpr, Jaxpr
 
 from jaxscatter._analysis.table import Kind, is_a
 from jaxscatter._core import compat, jaxprs, places
-from jaxscatter._primitives.batching import shared_backward_rule
 
 # Bounds the search of a rule's closure, which may lead to any object of the user's.
 _MOST_SEARCHED = 20_000
@@ -51,13 +50,6 @@ def of_rules(body: ClosedJaxpr, trace: Any) -> str | None:
         if is_a(eqn, Kind.CUSTOM_DERIVATIVE) and _reaches(trace, list(eqn.params.values()), searched):
             return f"the custom derivative at {places.line_of(eqn)} closes over a value that the function computes"
     return None
-
-
-def of_backward_rules(body: ClosedJaxpr, mapped: int) -> str | None:
-    """Finds a `custom_vjp` with a result that the elements share. The body's last `mapped` arguments are their own."""
-    shared = len(body.in_avals) - mapped
-    eqn = shared_backward_rule(body, (False,) * shared + (True,) * mapped)
-    return None if eqn is None else f"the custom_vjp at {places.line_of(eqn)} has a result that all elements share"
 
 
 def _reaches(trace: Any, pending: list[Any], searched: set[int]) -> bool:
