@@ -20,8 +20,8 @@ from jaxscatter._core.jaxprs import merge, omit, pick
 from jaxscatter._core.program import Along, Dims, Input, Operands, Options, Output, Program
 from jaxscatter._frontend.options import OptionKeywords, exactly, resolve
 from jaxscatter._frontend.tracing import bodies, obstacles
-from jaxscatter._frontend.tracing.call import Request
 from jaxscatter._frontend.tracing import call as fuse_call
+from jaxscatter._frontend.tracing.call import Request
 from jaxscatter._primitives.batching import shared_backward_rule
 from jaxscatter._primitives.rewrites import restrict
 
@@ -251,7 +251,9 @@ def _as_kernel(call: _Call, mapped: _Mapped, traced: _Traced) -> Any:
     program, read = restrict(program, numbers, computed)
     types = [*each.in_avals[: len(each.in_avals) - len(mapped.arrays)], *mapped.arrays]
     as_lowered = program.replace(body=equinox.for_one_element(program.body))
-    if reason := choose.leaves_to_vmap(as_lowered, read._replace(inputs=tuple(types[number] for number in read.inputs))):
+    if reason := choose.leaves_to_vmap(
+        as_lowered, read._replace(inputs=tuple(types[number] for number in read.inputs))
+    ):
         raise _NoKernelError(reason, again)
 
     shared = bodies.run_once(parts.once, (), program)

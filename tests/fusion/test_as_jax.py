@@ -108,6 +108,23 @@ def test_qr_of_a_matrix_with_a_nan(kernels, random):
     assert_close(js.vmap(jnp.linalg.qr)(a), expected, 1e-4, scale=1)
 
 
+@on_one_kernel_back_end
+@pytest.mark.parametrize("shape", [(27, 3), pytest.param((3, 5), marks=pytest.mark.slow), (4, 4)])
+def test_packed_qr(kernels, random, shape):
+    def routines(a, c):
+        transposed, factors = jnp.linalg.qr(a, mode="raw")
+        packed = transposed.T[:, : len(factors)]
+        flags = ((True, True), (True, False), (False, True), (False, False))
+        products = [lax.linalg.ormqr(packed, factors, c if left else c.T, left=left, transpose=t) for left, t in flags]
+        return transposed, factors, products, lax.linalg.householder_product(packed, factors), jnp.linalg.qr(a)
+
+    a = values(random, (9, *shape))
+    a[0] = np.triu(a[0])
+    a[1, :, 0] = 0
+    c = values(random, (9, shape[0], 2))
+    assert_close(jit_once(js.vmap(routines))(a, c), jit_once(jax.vmap(routines))(a, c), 1e-4, scale=1)
+
+
 def test_a_product_takes_its_factors_in_order(native):
     factors = np.full(2_000_000, 1e30, "f4")
     factors[:4] = 0

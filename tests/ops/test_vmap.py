@@ -267,8 +267,6 @@ def past_a_limit(vmap, x, w):
         (fourier, "`fft` at"),
         (closing_rule, "closes over"),
         (shared_counter, "out_axes"),
-        (shared_rule_in_a_loop, "all elements share"),
-        pytest.param(partly_shared_rule, "all elements share", marks=slow),
         pytest.param(closing_backward_rule, "closes over", marks=slow),
         pytest.param(effect, "side effect", marks=slow),
         pytest.param(eight_bits, "float8", marks=slow),
@@ -280,6 +278,18 @@ def past_a_limit(vmap, x, w):
 )
 def test_what_is_left_to_jax_says_why(use, reason):
     assert reason in reasons(agrees(use, X, W))
+
+
+@pytest.mark.parametrize("use", [shared_rule_in_a_loop, pytest.param(partly_shared_rule, marks=slow)])
+def test_a_custom_rule_with_a_shared_result_gets_the_sum_of_the_cotangents(use):
+    agrees(use, X, W)
+
+
+def test_a_custom_rule_with_a_shared_result_keeps_the_kernel_of_the_value():
+    def use(vmap, x, w):
+        return vmap(lambda a: jnp.dot(*clip_gradient((w, a))))(x)
+
+    assert is_kernel(agrees(use, X, W))
 
 
 def test_a_custom_rule_that_closes_over_nothing_keeps_the_kernel():

@@ -60,3 +60,14 @@ def applied(packed: Array, factors: Array, c: Array, *, transpose: bool) -> Arra
     for k in order if transpose else reversed(order):
         c = jnp.concatenate([c[:k], _reflected(packed[k + 1 :, k], factors[k], c[k:])])
     return c
+
+
+@functools.partial(jax.jit, static_argnames="columns")
+def formed(packed: Array, factors: Array, columns: int) -> Array:
+    """The first columns of Q. No reflection touches those before its own, so neither does a NaN in it."""
+    _check_count(len(factors))
+    q = jnp.eye(len(packed), columns, dtype=packed.dtype)
+    for k in reversed(range(len(factors))):
+        later = jnp.concatenate([q[:k, k:], _reflected(packed[k + 1 :, k], factors[k], q[k:, k:])])
+        q = jnp.concatenate([q[:, :k], later], 1)
+    return q

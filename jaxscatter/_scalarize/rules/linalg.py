@@ -152,8 +152,7 @@ def _qr(a: Array, *, pivoting: bool, full_matrices: bool) -> list[Array]:
         raise Unsupported("the kernels do not take pivoting=True")
     packed, factors = householder.factored(a)
     columns = len(a) if full_matrices else len(factors)
-    q = householder.applied(packed, factors, jnp.eye(len(a), columns, dtype=a.dtype), transpose=False)
-    return [q, jnp.triu(packed[:columns])]
+    return [householder.formed(packed, factors, columns), jnp.triu(packed[:columns])]
 
 
 @_define_for_matrix("geqrf", max_side=householder.MAX_SIDE, real_only=True)
@@ -170,4 +169,4 @@ def _ormqr(packed: Array, factors: Array, c: Array, *, left: bool, transpose: bo
 
 @_define_for_matrix("householder_product", max_side=householder.MAX_SIDE, real_only=True)
 def _householder_product(packed: Array, factors: Array) -> list[Array]:
-    return [householder.applied(packed, factors, jnp.eye(*packed.shape, dtype=packed.dtype), transpose=False)]
+    return [householder.formed(packed, factors, packed.shape[1])]
