@@ -16,8 +16,9 @@ from jaxscatter._analysis.graph import Graph
 from jaxscatter._analysis.table import Kind, is_a, traits
 from jaxscatter._core import compat, jaxprs
 from jaxscatter._core.jaxprs import shape_of
+from jaxscatter._core.program import Shape
 from jaxscatter._fusion import axes
-from jaxscatter._fusion.axes import AxisMap
+from jaxscatter._fusion.axes import AxisMap, Cut, Place, with_axes
 from jaxscatter._fusion.inlining import lowered_graph
 
 
@@ -148,11 +149,6 @@ def _joined(first: AxisMap, second: AxisMap) -> AxisMap | None:
     )
 
 
-def with_axes(eqn: JaxprEqn, axis_map: AxisMap) -> list[tuple[Any, Any]]:
-    """Each operand and each result, with its axis."""
-    return list(zip((*eqn.invars, *eqn.outvars), (*axis_map.operands, *axis_map.results), strict=True))
-
-
 class _Wiring:
     """How the variables of an equation's jaxprs are joined to each other, and to its operands and results.
 
@@ -220,30 +216,49 @@ class _Wiring:
         return joined
 
 
-def evaluate(
-    eqns: Sequence[JaxprEqn], axis_maps: dict[JaxprEqn, AxisMap], elements: int, values: dict[Var, Any]
-) -> None:
+class InnerCuts(NamedTuple):
+    """`Inner` for all axes of a grid."""
+
+    graphs: tuple[Graph, ...]
+    cuts: dict[JaxprEqn, Cut]
+    inners: Sequence[Inner | None]
+
+    @classmethod
+    def of(cls, cut: Cut | None) -> InnerCuts | None:
+        inners = [axis_map and axis_map.inner for axis_map in cut.axis_maps] if cut else []
+        if not any(inners):
+            return None
+        eqns = {eqn for inner in inners if inner for eqn in inner.axis_maps}
+        cuts = {eqn: Cut.of(eqn, [inner and inner.axis_maps.get(eqn) for inner in inners]) for eqn in eqns}
+        return cls(graphs=next(filter(None, inners)).graphs, cuts=cuts, inners=inners)
+
+    def place(self, atom: Any) -> Place:
+        return tuple(inner.axes.get(atom) if inner and isinstance(atom, Var) else None for inner in self.inners)
+
+
+def evaluate(eqns: Sequence[JaxprEqn], cuts: Mapping[JaxprEqn, Cut], grid: Shape, values: dict[Var, Any]) -> None:
     """Adds to `values` one element's part of each result of some equations."""
     for eqn in eqns:
         args = [read(values, atom) for atom in eqn.invars]
-        values.update(zip(eqn.outvars, apply(eqn, axis_maps.get(eqn), elements, args), strict=True))
+        values.update(zip(eqn.outvars, apply(eqn, cuts.get(eqn), grid, args), strict=True))
 
 
 def read(values: Mapping[Var, Any], atom: Any) -> Any:
     return atom.val if isinstance(atom, Literal) else values[atom]
 
 
-def apply(eqn: JaxprEqn, axis_map: AxisMap | None, elements: int, args: Sequence[Any]) -> Sequence[Array]:
+def apply(eqn: JaxprEqn, cut: Cut | None, grid: Shape, args: Sequence[Any]) -> Sequence[Array]:
     """Applies any equation to one element's parts of its operands."""
-    if axis_map is None or axis_map.inner is None:
-        return axes.apply_cut(eqn, axis_map, elements, args)
+    inner = InnerCuts.of(cut)
+    if inner is None:
+        return axes.apply_cut(eqn, cut, grid, args)
 
     def run(graph: Graph, *inputs: Array) -> list[Array]:
         values = graph.constants | dict(zip(graph.inputs, inputs, strict=True))
-        evaluate(graph.eqns, axis_map.inner.axis_maps, elements, values)
+        evaluate(graph.eqns, inner.cuts, grid, values)
         return [read(values, atom) for atom in graph.outputs]
 
-    functions = [functools.partial(run, graph) for graph in axis_map.inner.graphs]
+    functions = [functools.partial(run, graph) for graph in inner.graphs]
     if eqn.primitive.name == "cond":
         return lax.switch(args[0], functions, *args[1:])
     if eqn.primitive.name == "scan":

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
@@ -19,10 +20,11 @@ from jaxscatter._backends.choose.timing import Times
 from jaxscatter._core import jaxprs, repeats
 from jaxscatter._core.id_order import index_type
 from jaxscatter._core.jaxprs import aval_of, shape_of
-from jaxscatter._core.program import Along, By, Ids, Input, Operands, Output, Program, Shape, grid_axes
+from jaxscatter._core.program import Along, By, Ids, Input, Operands, Output, Program, Shape, along, grid_axes
 from jaxscatter._core.reductions import SUM
 from jaxscatter._frontend.tracing import bodies
 from jaxscatter._fusion import axes, control, drafts, regions
+from jaxscatter._fusion.axes import Place
 from jaxscatter._fusion.context import FuseContext, Replacement
 from jaxscatter._fusion.records import Cause, Ground
 from jaxscatter._fusion.stages import Division, Stage
@@ -31,6 +33,7 @@ from jaxscatter._primitives.passes import checks
 Made = TypeVar("Made")
 # The ids of a program in the order of their slots, each under a key that tells the same ids again.
 _Slots = dict[Any, tuple[Ids, Array]]
+_IN_STEP = Cause(Ground.LIMIT, "work that stays XLA's needs its loop to run in step for all elements")
 
 
 def fuse(context: FuseContext) -> None:
@@ -60,12 +63,15 @@ def _worthy(context: FuseContext, region: regions.Region, make: Callable[[Stage,
             times, reason = context.rule.judge(stage.work(context.graph), stage.saved)
             outcome = Cause(Ground.ESTIMATE, reason) if reason else make(stage, times)
             if isinstance(outcome, Cause):
-                context.refuse(stage.members, outcome, stage.elements)
+                context.refuse(stage.members, outcome, math.prod(stage.grid))
                 stage = None
             else:
                 made.append(outcome)
         division.settle(level, stage)
-    return made if division.keeps_private() else []
+    if division.keeps_private():
+        return made
+    context.refuse(region.members, _IN_STEP, math.prod(region.grid))
+    return []
 
 
 def _replacement(context: FuseContext, stage: Stage, times: Times) -> Replacement:
@@ -89,37 +95,40 @@ class _Kernel:
     def __init__(self, context: FuseContext, stage: Stage) -> None:
         self._context = context
         self._stage = stage
-        self._folded = [var for var, axis in stage.inputs if axis is None and var in context.constants]
+        self._folded = [var for var, place in stage.inputs if axes.is_shared(place) and var in context.constants]
         self.constant_eqns, _ = needed_for(self._folded, context.constant_eqns)
         folded = set(self._folded)
-        self.inputs = [(var, axis) for var, axis in stage.inputs if axis is not None or var not in folded]
+        self.inputs = [(var, place) for var, place in stage.inputs if not axes.is_shared(place) or var not in folded]
 
-    def _split(self, shape: Sequence[int], axis: int | None) -> Shape:
-        return axes.split_shape(shape, axis, self._stage.elements)
+    def _split(self, shape: Sequence[int], place: Place) -> Shape:
+        return axes.split_shape(shape, place, self._stage.grid)
 
-    def _slice(self, var: Var, axis: int | None) -> JaxprEqn | None:
+    def _block(self, var: Any, place: Place) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(axes.cut_shape(shape_of(var), place, self._stage.grid), var.aval.dtype)
+
+    def _slice(self, var: Var, place: Place) -> JaxprEqn | None:
         """The equation that cuts an input from the rows of an argument, if the kernel reads those rows in place."""
         eqn = self._context.graph.producer(var)
-        if eqn is None or eqn.primitive.name != "slice" or axis != 0 or aval_of(var).sharding.mesh.explicit_axes:
+        if eqn is None or eqn.primitive.name != "slice" or place != (0,) or aval_of(var).sharding.mesh.explicit_axes:
             return None
         (whole,) = eqn.invars
         elements, *row = shape_of(var)
-        has_whole_rows = list(shape_of(whole)[1:]) == row and elements == self._stage.elements
+        has_whole_rows = list(shape_of(whole)[1:]) == row and (elements,) == self._stage.grid
         is_given = self._context.graph.producer(whole) is None
         return eqn if has_whole_rows and is_given and fusion.reads_slice_in_place(math.prod(row)) else None
 
-    def source(self, var: Var, axis: int | None) -> Any:
+    def source(self, var: Var, place: Place) -> Any:
         """The array that the kernel takes for an input."""
-        eqn = self._slice(var, axis)
+        eqn = self._slice(var, place)
         return var if eqn is None else eqn.invars[0]
 
-    def _input(self, var: Var, axis: int | None, values: Mapping[Var, Array], ids: _Slots) -> tuple[Input, Array]:
+    def _input(self, var: Var, place: Place, values: Mapping[Var, Array], ids: _Slots) -> tuple[Input, Array]:
         """How an input is read. A slice is read by ids, so that all slices of one length share a kernel."""
         shape = shape_of(var)
-        eqn = self._slice(var, axis)
+        eqn = self._slice(var, place)
         if eqn is None:
-            return Input(axes.split_dims(len(shape), axis)), values[var].reshape(self._split(shape, axis))
-        whole = values[self.source(var, axis)]
+            return Input(axes.split_dims(len(shape), place)), values[var].reshape(self._split(shape, place))
+        whole = values[self.source(var, place)]
         strides = eqn.params["strides"] or (1,)
         rows = range(eqn.params["start_indices"][0], eqn.params["limit_indices"][0], strides[0])
         numbers = rows.start + rows.step * lax.iota(index_type(len(whole)), len(rows))
@@ -134,27 +143,23 @@ class _Kernel:
     def run(self, values: Mapping[Var, Array]) -> list[Array]:
         stage = self._stage
         ids: _Slots = {}
-        inputs = [self._input(var, axis, values, ids) for var, axis in self.inputs]
+        inputs = [self._input(var, place, values, ids) for var, place in self.inputs]
         # The ids of slices are all good. As guards they spare each read the test.
         guards = tuple((slot,) for slot in range(len(ids)))
-        outputs = [self._stored(var, axis) for var, axis in stage.stored]
-        outputs += [self._end(eqn, values, ids) for eqn in stage.ends]
+        outputs = [self._stored(var, place) for var, place in stage.stored]
+        outputs += [self._end(eqn, values, ids) for eqn, *_ in stage.totals.values()]
         starts: list[Any] = [None] * len(stage.stored)
-        starts += [self._initial(eqn) for eqn in stage.ends]
-        own_results = {eqn.outvars[0] for eqn in stage.ends}
+        starts += [self._initial(eqn) for eqn, *_ in stage.totals.values()]
         # A scatter into another result of this kernel starts empty, and is combined with that afterwards.
-        are_chained = [isinstance(x, Var) and x in own_results for x in starts]
+        are_chained = [isinstance(x, Var) and x in stage.totals for x in starts]
         initials = tuple(
-            None if x is None or is_chained else control.read(values, x)
-            for x, is_chained in zip(starts, are_chained, strict=True)
+            None if x is None or is_chained else jnp.reshape(control.read(values, x), output.shape)
+            for x, is_chained, output in zip(starts, are_chained, outputs, strict=True)
         )
-        blocks = [
-            jax.ShapeDtypeStruct(axes.cut_shape(shape_of(var), axis, stage.elements), var.aval.dtype)
-            for var, axis in self.inputs
-        ]
+        blocks = [self._block(var, place) for var, place in self.inputs]
         program = Program(
             name=self._context.request.name,
-            grid=(stage.elements,),
+            grid=stage.grid,
             row_axes=None,
             ids=tuple(spec for spec, _ in ids.values()),
             inputs=tuple(spec for spec, _ in inputs),
@@ -174,20 +179,28 @@ class _Kernel:
         results = checks.execute(program, operands, _bind)
 
         finished: dict[Var, Array] = {}
-        for var, x, output, start, is_chained in zip(stage.results, results, outputs, starts, are_chained, strict=True):
-            if is_chained:
-                x = output.reduction.on(x.dtype).combine(finished[start], x)
-            if (var, None) in stage.stored:
-                x = x[0]
-            finished[var] = x.reshape(shape_of(var))
+        copies = {var: place.count(None) for var, place in stage.stored}
+        for var, x in zip(stage.results, results, strict=True):
+            first_copy = x[(0,) * copies[var]] if copies.get(var) else x
+            finished[var] = first_copy.reshape(shape_of(var))
+        chains = jaxprs.pick(zip(stage.results, outputs, starts, strict=True), are_chained)
+        graph = self._context.graph
+        for var, output, start in sorted(chains, key=lambda chain: graph.position[graph.producer(chain[0])]):
+            finished[var] = output.reduction.on(output.dtype).combine(finished[start], finished[var])
         return list(finished.values())
 
-    def _stored(self, var: Var, axis: int | None) -> Output:
+    def _output(self, var: Var, place: Place) -> Output:
         shape = shape_of(var)
-        if axis is None:  # A loop has a result that all elements share. Each stores it.
-            shape = (self._stage.elements, *shape)
-            return Output(dims=(Along(0), *[None] * (len(shape) - 1)), shape=shape, dtype=aval_of(var).dtype)
-        return Output(dims=axes.split_dims(len(shape), axis), shape=self._split(shape, axis), dtype=aval_of(var).dtype)
+        return Output(
+            dims=axes.split_dims(len(shape), place), shape=self._split(shape, place), dtype=aval_of(var).dtype
+        )
+
+    def _stored(self, var: Var, place: Place) -> Output:
+        """A loop may have a result that elements share. Each stores a copy, along leading axes."""
+        output = self._output(var, place)
+        lacking = [axis for axis, found in enumerate(place) if found is None]
+        counts = [self._stage.grid[axis] for axis in lacking]
+        return output.replace(dims=(*along(lacking), *output.dims), shape=(*counts, *output.shape))
 
     def _initial(self, eqn: JaxprEqn) -> Any:
         if eqn in self._stage.by_ids:
@@ -196,13 +209,10 @@ class _Kernel:
 
     def _end(self, eqn: JaxprEqn, values: Mapping[Var, Array], ids: _Slots) -> Output:
         """The output in which the elements meet. The ids that it needs are added to the program's."""
-        shape = shape_of(eqn.outvars[0])
         if eqn not in self._stage.by_ids:
             reduction = drafts.reduction_of(eqn)
             assert reduction is not None
-            return Output(
-                dims=(None,) * len(shape), shape=shape, dtype=aval_of(eqn.outvars[0]).dtype, reduction=reduction
-            )
+            return self._output(eqn.outvars[0], self._stage.members[eqn].results[0]).replace(reduction=reduction)
         draft = self._draft(eqn)
         of_values = self._stage.members[eqn].operands[regions.place_of_values(eqn)]
         slots = []
@@ -210,9 +220,9 @@ class _Kernel:
             key = (id(column.source), column.spec, column.entry, column.clips, of_values)
             if key not in ids:
                 array = column.ids(values)
-                axis = grid_axes(column.spec.dims).index(of_values)
-                spec = Ids(dims=axes.split_dims(array.ndim, axis), bound=column.spec.bound)
-                ids[key] = spec, array.reshape(self._split(array.shape, axis))
+                place = tuple(map(grid_axes(column.spec.dims).index, of_values))
+                spec = Ids(dims=axes.split_dims(array.ndim, place), bound=column.spec.bound)
+                ids[key] = spec, array.reshape(self._split(array.shape, place))
             slots.append(list(ids).index(key))
         (output,) = draft.program.outputs
         return output.replace(dims=tuple(By(slots[dim.slot]) if isinstance(dim, By) else None for dim in output.dims))
@@ -221,27 +231,30 @@ class _Kernel:
         """One element's work."""
         stage = self._stage
         values = dict(self._context.graph.constants)
-        control.evaluate(self.constant_eqns, {}, stage.elements, values)
-        parts: dict[tuple[Var, int | None], Any] = {(var, None): values[var] for var in self._folded}
+        control.evaluate(self.constant_eqns, {}, (), values)
+        nowhere = (None,) * len(stage.grid)
+        parts: dict[tuple[Var, Place], Any] = {(var, nowhere): values[var] for var in self._folded}
         parts.update(zip(self.inputs, blocks, strict=True))
-        totals = []
-        for eqn, axis_map in stage.members.items():
-            pairs = zip(eqn.invars, axis_map.operands, strict=True)
-            args = [parts.get((atom, axis)) if isinstance(atom, Var) else atom.val for atom, axis in pairs]
-            if axis_map.ends:
-                totals.append(self._contribution(eqn, args))
+        terms = {}
+        for eqn, cut in stage.members.items():
+            pairs = zip(eqn.invars, cut.operands, strict=True)
+            args = [parts.get((atom, place)) if isinstance(atom, Var) else atom.val for atom, place in pairs]
+            if cut.ends:
+                terms[eqn] = self._contribution(eqn, args)
             else:
-                results = control.apply(eqn, axis_map, stage.elements, args)
-                parts.update(zip(zip(eqn.outvars, axis_map.results, strict=True), results, strict=True))
+                results = control.apply(eqn, cut, stage.grid, args)
+                parts.update(zip(zip(eqn.outvars, cut.results, strict=True), results, strict=True))
+        totals = [functools.reduce(jnp.add, map(terms.__getitem__, eqns)) for eqns in stage.totals.values()]
         return [*(parts[placed] for placed in stage.stored), *totals]
 
     def _contribution(self, eqn: JaxprEqn, args: list[Any]) -> Array:
-        """What one element gives to a result that all share."""
+        """What one element gives to a result that it shares with others."""
         if eqn in self._stage.by_ids:
             return _rows(self._draft(eqn).program, args[regions.place_of_values(eqn)])
+        cut = self._stage.members[eqn]
         if is_a(eqn, Kind.SCATTER):
-            args[0] = jnp.zeros(shape_of(eqn.invars[0]), aval_of(eqn.invars[0]).dtype)
-        (result,) = control.apply(eqn, self._stage.members[eqn], self._stage.elements, args)
+            args[0] = jnp.zeros_like(self._block(eqn.invars[0], cut.operands[0]))
+        (result,) = control.apply(eqn, cut, self._stage.grid, args)
         return result
 
 

@@ -1,9 +1,10 @@
-"""Finds the regions: the equations that one axis of elements passes through."""
+"""Finds the regions: the equations that the axes of one grid of elements pass through."""
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -13,12 +14,12 @@ from jaxscatter._analysis import counts
 from jaxscatter._analysis.table import Kind, is_a
 from jaxscatter._backends import choose
 from jaxscatter._backends.choose import fusion
+from jaxscatter._core import jaxprs
 from jaxscatter._core.jaxprs import aval_of, shape_of, variables
-from jaxscatter._core.program import Along, grid_axes
+from jaxscatter._core.program import Along, Shape, grid_axes
 from jaxscatter._fusion import axes, drafts
-from jaxscatter._fusion.axes import AxisMap
+from jaxscatter._fusion.axes import AxisMap, Cut, with_axes
 from jaxscatter._fusion.context import FuseContext
-from jaxscatter._fusion.control import with_axes
 from jaxscatter._fusion.records import Cause, Ground
 from jaxscatter._primitives.primitive import program_p
 from jaxscatter._scalarize import support
@@ -28,8 +29,8 @@ from jaxscatter._scalarize.arrays import SMALL
 class Region(NamedTuple):
     """`private` are the variables that only an element's own work may read. See `AxisMap.is_private`."""
 
-    elements: int
-    members: dict[JaxprEqn, AxisMap]
+    grid: Shape
+    members: dict[JaxprEqn, Cut]
     private: frozenset[Var]
 
 
@@ -38,96 +39,129 @@ class Finder:
 
     def __init__(self, context: FuseContext) -> None:
         self._context = context
-        self._seen: set[tuple[JaxprEqn, axes.Axes, int]] = set()
+        self._seen: set[Hashable] = set()
         self._supported: dict[JaxprEqn, bool] = {}
 
     def through(self, seed: JaxprEqn) -> Iterator[Region]:
-        """A region for each axis of an equation, and for each count of elements that a reshape finds in that axis."""
-        for axis_map in self._context.axis_maps(seed):
-            counts = [axis_map.size]
-            for elements in counts:
-                is_new = (seed, axis_map.operands + axis_map.results, elements) not in self._seen
-                if is_new and self._context.rule.has_enough(elements) and self._joins(seed, axis_map, elements):
-                    members, divisors = self._grow(seed, axis_map, elements)
-                    self._seen |= {(eqn, x.operands + x.results, elements) for eqn, x in members.items()}
-                    counts += sorted(divisors - set(counts), reverse=True)
-                    yield self._with_private(elements, members)
+        """A region for each choice of an equation's axes, and for each grid that a reshape finds in those."""
+        for axis_maps in self._choices(seed):
+            cut = Cut.of(seed, axis_maps)
+            grids = [tuple(axis_map.size for axis_map in axis_maps)]
+            for grid in grids:
+                is_wanted = _key(seed, cut, grid) not in self._seen and self._context.rule.has_enough(math.prod(grid))
+                if is_wanted and cut.is_valid and self._joins(seed, cut, grid):
+                    members, coarser = self._grow(seed, cut, grid)
+                    self._seen |= {_key(eqn, cut, grid) for eqn, cut in members.items()}
+                    grids += sorted(coarser - set(grids), reverse=True) if len(grid) == 1 else []
+                    yield self._with_private(grid, members)
 
-    def _grow(self, seed: JaxprEqn, first: AxisMap, elements: int) -> tuple[dict[JaxprEqn, AxisMap], set[int]]:
-        """The members of a region, and the smaller counts of elements with which it would go further."""
+    def _choices(self, seed: JaxprEqn) -> Iterator[Sequence[AxisMap]]:
+        """Each axis alone. Then all long axes, and those but for any one, in the order in which they are stored."""
+        axis_maps = self._context.axis_maps(seed)
+        yield from ([axis_map] for axis_map in axis_maps)
+        atoms = [*seed.invars, *seed.outvars]
+        largest = max(range(len(atoms)), key=lambda number: (number >= len(seed.invars), counts.items(atoms[number])))
+
+        def position(axis_map: AxisMap) -> int:
+            axis = with_axes(seed, axis_map)[largest][1]
+            return -1 if axis is None else axis
+
+        long = sorted((x for x in axis_maps if x.size >= fusion.LONG_AXIS and not x.ends), key=position)
+        if len(long) > fusion.MOST_GRID_AXES:
+            return
+        for chosen in (long, *itertools.combinations(long, max(len(long) - 1, 0))):
+            if len(chosen) > 1 and fusion.fills_lanes(chosen[-1].size):
+                yield chosen
+
+    def _grow(self, seed: JaxprEqn, first: Cut, grid: Shape) -> tuple[dict[JaxprEqn, Cut], set[Shape]]:
+        """The members of a region, and the smaller grids with which it would go further."""
         graph = self._context.graph
         members = {seed: first}
-        divisors = set()
+        coarser = set()
         visited = set()
         pending = with_axes(seed, first)
-        for var, axis in pending:
+        for var, place in pending:
             producer = graph.producer(var)
-            if axis is None or producer is None or (var, axis) in visited:
+            if not axes.is_own(place) or producer is None or (var, place) in visited:
                 continue
-            visited.add((var, axis))
+            visited.add((var, place))
             # What only reads the same stored array is no reason to join: the producer must be a member first.
             for eqn in (producer, *graph.users(var)):
-                if eqn not in members or is_a(eqn, Kind.CONTROL):
-                    axis_map = self._context.axis_maps.through(eqn, var, axis, members.get(eqn))
-                    if axis_map is not None and axis_map.size % elements:
-                        divisors.add(math.gcd(axis_map.size, elements))
-                    elif axis_map not in (None, members.get(eqn)) and self._joins(eqn, axis_map, elements):
-                        members[eqn] = axis_map
-                        pending += with_axes(eqn, axis_map)
-                if producer not in members or (var, axis) not in with_axes(producer, members[producer]):
+                if cut := self._further(eqn, var, place, members.get(eqn)):
+                    fitting = tuple(math.gcd(x.size, count) for x, count in zip(cut.axis_maps, grid, strict=True) if x)
+                    if fitting != grid:
+                        coarser.add(fitting)
+                    elif self._joins(eqn, cut, grid):
+                        members[eqn] = cut
+                        pending += with_axes(eqn, cut)
+                if producer not in members or (var, place) not in with_axes(producer, members[producer]):
                     break
-        return dict(sorted(members.items(), key=lambda item: graph.position[item[0]])), divisors
+        return dict(sorted(members.items(), key=lambda item: graph.position[item[0]])), coarser
 
-    def _with_private(self, elements: int, members: dict[JaxprEqn, AxisMap]) -> Region:
-        """Adds to a region the equations that read what is private to each element, though they lack its axis."""
-        if not any(axis_map.is_private for axis_map in members.values()):
-            return Region(elements=elements, members=members, private=frozenset())
+    def _further(self, eqn: JaxprEqn, var: Var, place: axes.Place, chosen: Cut | None) -> Cut | None:
+        """The cut of an equation that takes in the place of one of its arrays, unless the `chosen` one stays."""
+        if chosen is not None and (not is_a(eqn, Kind.CONTROL) or (var, place) in with_axes(eqn, chosen)):
+            return None
+        earlier = chosen.axis_maps if chosen else [None] * len(place)
+        axis_maps = [self._context.axis_maps.through(eqn, var, *pair) for pair in zip(place, earlier, strict=True)]
+        if None in axis_maps:
+            return None
+        cut = Cut.of(eqn, axis_maps)
+        return cut if cut.is_valid else None
+
+    def _with_private(self, grid: Shape, members: dict[JaxprEqn, Cut]) -> Region:
+        """Adds to a region the equations that read what is private to each element, though they lack its axes."""
+        if not any(cut.is_private for cut in members.values()):
+            return Region(grid=grid, members=members, private=frozenset())
         private: set[Var] = set()
         grown = {}
         for eqn in self._context.graph.eqns:
-            axis_map = members.get(eqn)
+            cut = members.get(eqn)
             if not private.isdisjoint(variables(eqn.invars)):
-                if axis_map is None and support.refusal_of(eqn) is None:
-                    axis_map = AxisMap((None,) * len(eqn.invars), (None,) * len(eqn.outvars), elements, is_private=True)
-                elif axis_map is not None and not axis_map.ends:
-                    axis_map = axis_map._replace(is_private=True)
-            if axis_map is not None:
-                grown[eqn] = axis_map
-                if axis_map.is_private:
-                    private.update(var for var, axis in zip(eqn.outvars, axis_map.results, strict=True) if axis is None)
-        return Region(elements=elements, members=grown, private=frozenset(private))
+                if cut is None and support.refusal_of(eqn) is None:
+                    cut = Cut.of(eqn, [None] * len(grid))
+                if cut is not None and not cut.ends:
+                    cut = cut._replace(is_private=True)
+            if cut is not None:
+                grown[eqn] = cut
+                if cut.is_private:
+                    private.update(jaxprs.omit(eqn.outvars, map(axes.is_own, cut.results)))
+        return Region(grid=grid, members=grown, private=frozenset(private))
 
-    def _joins(self, eqn: JaxprEqn, axis_map: AxisMap, elements: int) -> bool:
+    def _joins(self, eqn: JaxprEqn, cut: Cut, grid: Shape) -> bool:
         """Whether an equation can be part of each element's work, and is not far better off with XLA."""
         if eqn not in self._supported:
             self._supported[eqn] = support.refusal_of(eqn) is None
         if not self._supported[eqn]:
             return False
-        cause = self._why_not(eqn, axis_map, elements)
+        cause = self._why_not(eqn, cut, grid)
         if cause:
-            self._context.refuse([eqn], cause, elements)
+            self._context.refuse([eqn], cause, math.prod(grid))
         return cause is None
 
-    def _why_not(self, eqn: JaxprEqn, axis_map: AxisMap, elements: int) -> Cause | None:
+    def _why_not(self, eqn: JaxprEqn, cut: Cut, grid: Shape) -> Cause | None:
         context = self._context
-        if not _is_sharded_by_element(eqn, axis_map, elements):
+        if not _is_sharded_by_element(eqn, cut, grid):
             return Cause(Ground.PRIMITIVE, "its arrays are divided among devices along another axis than the elements")
-        if axis_map.ends and not (can_write_by_ids(context, eqn, axis_map) or can_total(context, eqn)):
+        if cut.ends and not (can_write_by_ids(context, eqn, cut) or can_total(context, eqn)):
             return Cause(Ground.PRIMITIVE, "its elements meet in an order, or at indices, that a kernel cannot keep")
-        shared_results = [var for var, axis in zip(eqn.outvars, axis_map.results, strict=True) if axis is None]
-        used = [var for var in shared_results if context.graph.users(var) or context.graph.is_returned(var)]
-        # Each element stores its own copy of such a result.
-        if not axis_map.ends and any(counts.items(var) > SMALL for var in used):
-            return Cause(Ground.LIMIT, f"a result that all elements share has over {SMALL} items")
-        if not axis_map.ends and any(aval_of(var).sharding.mesh.explicit_axes for var in used):
-            return Cause(Ground.PRIMITIVE, "on a mesh, it has a result that all elements share")
+        shapes = [axes.cut_shape(shape_of(atom), place, grid) for atom, place in with_axes(eqn, cut)]
+        for var, place, shape in zip(eqn.outvars, cut.results, shapes[len(eqn.invars) :], strict=True):
+            is_used = context.graph.users(var) or context.graph.is_returned(var)
+            # Each element stores its own copy of a result that it shares with others.
+            if is_used and not cut.ends and not axes.is_own(place):
+                if math.prod(shape) > SMALL:
+                    return Cause(Ground.LIMIT, f"a result that all elements share has over {SMALL} items")
+                if aval_of(var).sharding.mesh.explicit_axes:
+                    return Cause(Ground.PRIMITIVE, "on a mesh, it has a result that all elements share")
         if eqn.primitive is program_p and eqn.params["program"].options != context.request.options:
             return Cause(Ground.PRIMITIVE, "it has options of its own")
-        shapes = [axes.cut_shape(shape_of(atom), axis, elements) for atom, axis in with_axes(eqn, axis_map)]
-        is_shared = [axis is None for axis in axis_map.operands]
+        if len(grid) > 1 and _cuts_rows(eqn, cut):
+            return Cause(Ground.ESTIMATE, "its rows are better kept whole")
+        is_shared = [not axes.is_own(place) for place in cut.operands]
         is_sparse = any(map(self._is_sparse, eqn.invars))
-        part = fusion.Member(eqn, shapes, is_shared, axis_map.ends, is_sparse, is_on_state=self._is_on_state(eqn))
-        if context.rule.suits_a_body(part, elements):
+        part = fusion.Member(eqn, shapes, is_shared, cut.ends, is_sparse, is_on_state=self._is_on_state(eqn))
+        if context.rule.suits_a_body(part, math.prod(grid)):
             return None
         return Cause(Ground.ESTIMATE, "XLA is as fast where one element has so large a part of it")
 
@@ -141,7 +175,24 @@ class Finder:
         return value is not None and np.ndim(value) > 0 and counts.is_sparse(value)
 
 
-def can_write_by_ids(context: FuseContext, eqn: JaxprEqn, axis_map: AxisMap) -> bool:
+def _key(eqn: JaxprEqn, cut: Cut, grid: Shape) -> Hashable:
+    """Equal for one member of one region, in whatever order its axes were chosen."""
+    return eqn, frozenset((x and (x.operands, x.results), count) for x, count in zip(cut.axis_maps, grid, strict=True))
+
+
+def _cuts_rows(eqn: JaxprEqn, cut: Cut) -> bool:
+    """Whether a grid would divide the rows that ids pick, or a dense layer. Both have faster code along their rows."""
+    if eqn.primitive.name == "gather" or is_a(eqn, Kind.SCATTER):
+        table, indices = cut.operands[:2]
+        return any(
+            of_table is not None and of_indices is None for of_table, of_indices in zip(table, indices, strict=True)
+        )
+    if eqn.primitive is program_p:
+        return bool(eqn.params["program"].ids)
+    return fusion.is_dense(eqn)
+
+
+def can_write_by_ids(context: FuseContext, eqn: JaxprEqn, cut: Cut) -> bool:
     """Whether an element can give its rows to a scatter whose ids are stored."""
     draft = context.draft(eqn)
     if draft is None or not draft.is_copy or not draft.columns or draft.program.outputs[0].overwrites:
@@ -156,8 +207,8 @@ def can_write_by_ids(context: FuseContext, eqn: JaxprEqn, axis_map: AxisMap) -> 
     long_axes = {axis for axis, length in enumerate(program.grid) if length > 1}
     is_divided = set(of_ids).isdisjoint(of_table) and long_axes <= {*of_ids, *of_table}
     slots = [dim for dim in program.outputs[0].dims if not isinstance(dim, Along)]
-    has_axis = axis_map.operands[place_of_values(eqn)] in of_ids
-    return are_alike and is_dense and is_divided and has_axis and len(slots) == len(program.ids)
+    has_axes = set(of_ids).issuperset(cut.operands[place_of_values(eqn)])
+    return are_alike and is_dense and is_divided and has_axes and len(slots) == len(program.ids)
 
 
 def place_of_values(eqn: JaxprEqn) -> int:
@@ -179,9 +230,9 @@ def can_total(context: FuseContext, eqn: JaxprEqn) -> bool:
     return adds and choose.adds_in_the_body("sum", aval.shape, aval.dtype, context.request.options)
 
 
-def _is_sharded_by_element(eqn: JaxprEqn, axis_map: AxisMap, elements: int) -> bool:
+def _is_sharded_by_element(eqn: JaxprEqn, cut: Cut, grid: Shape) -> bool:
     """Whether each device has whole elements, and all that they share."""
-    for atom, axis in with_axes(eqn, axis_map):
+    for atom, place in with_axes(eqn, cut):
         sharding = atom.aval.sharding
         if sharding.spec.unreduced or sharding.spec.reduced:
             return False
@@ -189,6 +240,6 @@ def _is_sharded_by_element(eqn: JaxprEqn, axis_map: AxisMap, elements: int) -> b
             if names is None:
                 continue
             devices = math.prod(sharding.mesh.shape[name] for name in (names if isinstance(names, tuple) else [names]))
-            if number != axis or elements % devices:
+            if (number,) != place or grid[0] % devices:
                 return False
     return True

@@ -293,7 +293,7 @@ class _Cone:
 
         for item, (eqn, operands) in self._steps.items():
             args = list(map(value, operands))
-            (values[item],) = args if is_a(eqn, Kind.REARRANGE) else axes.apply_cut(eqn, None, 1, args)
+            (values[item],) = args if is_a(eqn, Kind.REARRANGE) else axes.apply_cut(eqn, None, (), args)
         body = self._draft.program.body
         pairs = zip(self._arguments, body.in_avals, strict=True)
         return jaxprs.run(body, *(lax.convert_element_type(value(key), aval.dtype) for key, aval in pairs))

@@ -30,7 +30,7 @@ from jaxscatter._core.jaxprs import aval_of, shape_of, variables
 from jaxscatter._core.program import Along, Dims, Input, Operands, Options, Output, Program, Shape
 from jaxscatter._frontend.tracing import bodies, call
 from jaxscatter._fusion import axes, control
-from jaxscatter._fusion.axes import AxisMap
+from jaxscatter._fusion.axes import AxisMap, Cut
 from jaxscatter._fusion.context import BuiltRegion, FuseContext, Replacement
 from jaxscatter._scalarize import support
 from jaxscatter._scalarize.arrays import SMALL
@@ -138,7 +138,7 @@ class _Group(NamedTuple):
 
 
 def _places(eqn: JaxprEqn, axis_map: AxisMap | None) -> list[tuple[Any, int | None]]:
-    return control.with_axes(eqn, axis_map) if axis_map else [(atom, None) for atom in (*eqn.invars, *eqn.outvars)]
+    return axes.with_axes(eqn, axis_map) if axis_map else [(atom, None) for atom in (*eqn.invars, *eqn.outvars)]
 
 
 def _members(context: FuseContext, required: Set[JaxprEqn]) -> dict[JaxprEqn, tuple[int, AxisMap | None]]:
@@ -229,7 +229,7 @@ def _by_item(shape: Shape) -> _Array:
 
 
 def _by_element(shape: Shape, axis: int | None, elements: int) -> _Array:
-    return _Array(shape=axes.split_shape(shape, axis, elements), dims=axes.split_dims(len(shape), axis))
+    return _Array(shape=axes.split_shape(shape, (axis,), (elements,)), dims=axes.split_dims(len(shape), (axis,)))
 
 
 def _run(
@@ -258,7 +258,7 @@ def _run(
         for eqn, axis_map in group.members.items():
             operands, made = jaxprs.split(_places(eqn, axis_map), len(eqn.invars))
             args = [parts[atom, axis] if isinstance(atom, Var) else atom.val for atom, axis in operands]
-            parts.update(zip(made, control.apply(eqn, axis_map, group.elements, args), strict=True))
+            parts.update(zip(made, control.apply(eqn, Cut.of(eqn, [axis_map]), (group.elements,), args), strict=True))
         return [jnp.asarray(parts[placed]) for placed in results]
 
     reads = [seen(var, axis) for var, axis in inputs]

@@ -19,11 +19,11 @@ from jaxscatter._analysis.workloads import Workload
 from jaxscatter._backends.choose import fusion
 from jaxscatter._core import jaxprs
 from jaxscatter._core.jaxprs import variables
+from jaxscatter._core.program import Shape
 from jaxscatter._core.reductions import SUM
 from jaxscatter._fusion import drafts, regions, workloads
-from jaxscatter._fusion.axes import AxisMap
+from jaxscatter._fusion.axes import Cut, Place, is_own, with_axes
 from jaxscatter._fusion.context import FuseContext
-from jaxscatter._fusion.control import with_axes
 from jaxscatter._fusion.regions import Region
 from jaxscatter._fusion.storage import nbytes
 from jaxscatter._fusion.workloads import Placed
@@ -38,42 +38,39 @@ class Stage:
 
     Attributes:
         members: its equations, in order.
-        inputs: the stored arrays that the elements read, each with its axis of elements.
+        inputs: the stored arrays that the elements read, each with its place.
         stored: the results with a row for each element, likewise.
-        ends: the members in which the elements meet.
-        by_ids: those of them that are scatters with stored ids.
+        totals: the results in which the elements meet, each with the members that add up to it. Only the first of
+            those may have initial values.
+        by_ids: the members that are scatters with stored ids.
         plain: the ids and the initial values of the ends, which the body does not see.
     """
 
-    elements: int
-    members: dict[JaxprEqn, AxisMap]
+    grid: Shape
+    members: dict[JaxprEqn, Cut]
     inputs: list[Placed]
     stored: list[Placed]
-    ends: list[JaxprEqn]
+    totals: dict[Var, list[JaxprEqn]]
     by_ids: set[JaxprEqn]
     plain: list[Var]
 
     @property
     def results(self) -> list[Var]:
-        return [*(var for var, _ in self.stored), *(eqn.outvars[0] for eqn in self.ends)]
+        return [*(var for var, _ in self.stored), *self.totals]
 
     @property
     def saved(self) -> int:
         """The bytes that XLA would store between its members."""
-        ported = {var for var, axis in (*self.inputs, *self.stored) if axis is not None}
-        placed = [pair for eqn, axis_map in self.members.items() for pair in with_axes(eqn, axis_map)]
-        own = {var for var, axis in placed if _has_axis(var, axis)}
+        ported = {var for var, place in (*self.inputs, *self.stored) if is_own(place)}
+        placed = [pair for eqn, cut in self.members.items() for pair in with_axes(eqn, cut)]
+        own = {var for var, place in placed if isinstance(var, Var) and is_own(place)}
         made = {var for eqn in self.members for var in eqn.outvars}
         kept_by_xla = {var for eqn in self.members for var in variables(fusion.stored_by_xla(eqn))}
         return sum(map(nbytes, (kept_by_xla & own & made) - ported))
 
     def work(self, graph: Graph) -> Workload:
-        totals = [(eqn.outvars[0], None) for eqn in self.ends]
-        return workloads.of_stage(graph, self.elements, self.members, self.inputs, [*self.stored, *totals])
-
-
-def _has_axis(var: Any, axis: int | None) -> bool:
-    return isinstance(var, Var) and axis is not None
+        totals = [(eqn.outvars[0], self.members[eqn].results[0]) for eqn, *_ in self.totals.values()]
+        return workloads.of_stage(graph, self.grid, self.members, self.inputs, [*self.stored, *totals])
 
 
 class Division:
@@ -83,20 +80,20 @@ class Division:
         self._context = context
         self._graph = context.graph
         self._members = region.members
-        self._elements = region.elements
+        self._grid = region.grid
         self._private = region.private
-        self._axes = {
-            var: axis
-            for eqn, axis_map in region.members.items()
-            for var, axis in zip(eqn.outvars, axis_map.results, strict=True)
+        self._places = {
+            var: place
+            for eqn, cut in region.members.items()
+            for var, place in zip(eqn.outvars, cut.results, strict=True)
         }
         self._by_ids: set[JaxprEqn] = set()
         self._in_body: dict[JaxprEqn, list[Placed]] = {}
         self._levels: dict[JaxprEqn, int] = {}
         self._assign_levels()
         # The results of members that must be in memory. Each stage that is planned adds what it reads.
-        self._needed = {var for var in self._axes if self._graph.is_returned(var)}
-        for eqn in {user: None for var in self._axes for user in self._graph.users(var)}:
+        self._needed = {var for var in self._places if self._graph.is_returned(var)}
+        for eqn in {user: None for var in self._places for user in self._graph.users(var)}:
             self._needed.update(self._read_from_memory(eqn))
         self._postpone()
         self._at: dict[int, list[JaxprEqn]] = collections.defaultdict(list)
@@ -122,18 +119,16 @@ class Division:
             return [], [] if initial is None else list(variables([initial]))
         return [], []
 
-    def _is_passed(self, atom: Any, axis: int | None) -> bool:
+    def _is_passed(self, atom: Any, place: Place) -> bool:
         """Whether each element can hand its own part of an array from one member to the next."""
-        if axis is None:
-            return isinstance(atom, Var) and atom in self._private
-        return isinstance(atom, Var) and self._axes.get(atom) == axis
+        return isinstance(atom, Var) and self._places.get(atom) == place and (is_own(place) or atom in self._private)
 
     def _read_from_memory(self, eqn: JaxprEqn) -> Iterable[Var]:
         if eqn not in self._members:
             return variables(eqn.invars)
         ids, initials = self._plain(eqn)
         return [
-            *variables(atom for atom, axis in self._in_body[eqn] if not self._is_passed(atom, axis)),
+            *variables(atom for atom, place in self._in_body[eqn] if not self._is_passed(atom, place)),
             *ids,
             *initials,
         ]
@@ -160,9 +155,9 @@ class Division:
             bounds += [ready.get(var, _PRELUDE) for var in ids]
             # A scatter into the result of another can share its kernel, and be combined with it afterwards.
             bounds += [self._level_of(x) if self._is_end(x) else ready.get(x, _PRELUDE) for x in initials]
-            for atom, axis in self._in_body[eqn]:
+            for atom, place in self._in_body[eqn]:
                 if isinstance(atom, Var):
-                    bounds.append(self._level_of(atom) if self._is_passed(atom, axis) else ready.get(atom, _PRELUDE))
+                    bounds.append(self._level_of(atom) if self._is_passed(atom, place) else ready.get(atom, _PRELUDE))
             level = max(bounds)
             self._levels[eqn] = level
             ready |= dict.fromkeys(eqn.outvars, _PRELUDE if level == _PRELUDE else level + 1)
@@ -173,15 +168,15 @@ class Division:
 
     def _writes_by_ids(self, eqn: JaxprEqn) -> bool:
         """Whether a scatter takes stored ids. Those that a kernel would first have to store, the body uses itself."""
-        axis_map = self._members[eqn]
-        if not axis_map.ends or not regions.can_write_by_ids(self._context, eqn, axis_map):
+        cut = self._members[eqn]
+        if not cut.ends or not regions.can_write_by_ids(self._context, eqn, cut):
             return False
         if not regions.can_total(self._context, eqn):
             return True
         indices = eqn.invars[1]
-        if self._context.rule.adds_many_in_the_body(math.prod(jaxprs.shape_of(indices)[:-1]) // self._elements):
+        if self._context.rule.adds_many_in_the_body(math.prod(jaxprs.shape_of(indices)[:-1]) // math.prod(self._grid)):
             return False
-        return not self._is_passed(indices, axis_map.operands[1]) or self._level_of(indices) == _PRELUDE
+        return not self._is_passed(indices, cut.operands[1]) or self._level_of(indices) == _PRELUDE
 
     def _postpone(self) -> None:
         """Moves each equation whose results only later kernels use into the first of those, which saves storing them.
@@ -202,7 +197,7 @@ class Division:
 
     def _feeders(self, eqn: JaxprEqn) -> list[Any]:
         """The members of the same level that hand their results to one."""
-        producers = [self._graph.producer(atom) for atom, axis in self._in_body[eqn] if self._is_passed(atom, axis)]
+        producers = [self._graph.producer(atom) for atom, place in self._in_body[eqn] if self._is_passed(atom, place)]
         return [other for other in producers if other is not None and self._levels[other] == self._levels[eqn]]
 
     def levels(self) -> list[int]:
@@ -221,18 +216,52 @@ class Division:
         members, inputs = self._cone(roots, level)
         if not any(fusion.starts_a_kernel(eqn) for eqn in members):
             return None
-        ends = [eqn for eqn, axis_map in members.items() if axis_map.ends]
+        ends = [eqn for eqn, cut in members.items() if cut.ends]
         own_results = {eqn.outvars[0] for eqn in ends}
         plain = [var for eqn in ends for part in self._plain(eqn) for var in part if var not in own_results]
         return Stage(
-            elements=self._elements,
+            grid=self._grid,
             members=members,
             inputs=inputs,
-            stored=[(var, self._axes[var]) for var in roots if var not in own_results],
-            ends=ends,
+            stored=[(var, self._places[var]) for var in roots if var not in own_results],
+            totals=self._totals(ends),
             by_ids=self._by_ids & members.keys(),
             plain=plain,
         )
+
+    def _totals(self, ends: Sequence[JaxprEqn]) -> dict[Var, list[JaxprEqn]]:
+        """Gives one result to the body's scatters that are only added up, so that each thread needs one table."""
+        graph = self._graph
+        totals = {eqn.outvars[0]: [eqn] for eqn in ends}
+
+        def table(atom: Any) -> Place | None:
+            """The place of a total that the body adds to at indices."""
+            first = totals[atom][0] if isinstance(atom, Var) and atom in totals else None
+            return (
+                self._members[first].results[0]
+                if first and is_a(first, Kind.SCATTER) and first not in self._by_ids
+                else None
+            )
+
+        def is_spare(var: Any) -> bool:
+            return table(var) is not None and len(graph.users(var)) == 1 and not graph.is_returned(var)
+
+        for eqn in graph.eqns[graph.span(ends).start :] if len(ends) > 1 else ():
+            if eqn in ends and is_a(eqn, Kind.SCATTER):
+                first, second = eqn.invars[0], eqn.outvars[0]
+                merges = is_spare(first) and eqn.invars.count(first) == 1
+            elif eqn.primitive.name in ("add", "add_any") and eqn not in self._members:
+                first, second = eqn.invars
+                merges = first is not second and is_spare(first) and is_spare(second)
+                merges = merges and self._starts_empty(totals[second][0])
+            else:
+                continue
+            if merges and table(first) == table(second):
+                totals[eqn.outvars[0]] = [*totals.pop(first), *totals.pop(second)]
+        return totals
+
+    def _starts_empty(self, scatter: JaxprEqn) -> bool:
+        return drafts.initial_of(scatter, SUM, self._graph) is None
 
     def settle(self, level: int, stage: Stage | None) -> None:
         """Notes what a level reads from memory: as the kernel of a stage, or with None as XLA's operations."""
@@ -247,7 +276,7 @@ class Division:
         """Whether XLA, which votes over all elements, has no part in what the elements decide by their own votes."""
         return self._needed.isdisjoint(self._private)
 
-    def _cone(self, roots: Sequence[Var], level: int) -> tuple[dict[JaxprEqn, AxisMap], list[Placed]]:
+    def _cone(self, roots: Sequence[Var], level: int) -> tuple[dict[JaxprEqn, Cut], list[Placed]]:
         """The members that a kernel runs for some results, and what it reads."""
         wanted = list(roots)
         found: set[JaxprEqn] = set()
@@ -257,11 +286,11 @@ class Division:
             if eqn is None or eqn in found:
                 continue
             found.add(eqn)
-            for atom, axis in self._in_body[eqn]:
-                if self._is_passed(atom, axis) and self._is_computed_at(atom, level):
+            for atom, place in self._in_body[eqn]:
+                if self._is_passed(atom, place) and self._is_computed_at(atom, level):
                     wanted.append(atom)
                 elif isinstance(atom, Var):
-                    inputs[atom, axis] = None
+                    inputs[atom, place] = None
         return {eqn: self._members[eqn] for eqn in sorted(found, key=self._graph.position.__getitem__)}, list(inputs)
 
     def _is_computed_at(self, var: Var, level: int) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -14,66 +15,64 @@ from jaxscatter._analysis.table import Kind, is_a
 from jaxscatter._analysis.workloads import Part, WorkBlock, Workload, WorkStep
 from jaxscatter._backends.choose.demands import FUSED
 from jaxscatter._core.jaxprs import shape_of
-from jaxscatter._fusion.axes import AxisMap, cut_shape
+from jaxscatter._core.program import Shape
+from jaxscatter._fusion.axes import Cut, Place, cut_shape
+from jaxscatter._fusion.control import InnerCuts
 
-# An array, and its axis of elements.
-Placed = tuple[Any, int | None]
+Placed = tuple[Any, Place]
 
 
 class _Parts:
-    """One element's part of each array of a graph."""
+    """One element's part of each array of a graph. Neighbours along the grid's last axis share one that lacks it."""
 
-    def __init__(self, graph: Graph, elements: int) -> None:
+    def __init__(self, graph: Graph, grid: Shape) -> None:
         self._graph = graph
-        self._elements = elements
+        self._grid = grid
         self.known: dict[Placed, Part] = {}
 
-    def __call__(self, atom: Any, axis: int | None) -> Part:
+    def __call__(self, atom: Any, place: Place) -> Part:
         if not isinstance(atom, Var):
             return Part.of(atom.aval, is_own=False)
-        if (atom, axis) not in self.known:
-            shape = cut_shape(shape_of(atom), axis, self._elements)
+        if (atom, place) not in self.known:
+            shape = cut_shape(shape_of(atom), place, self._grid)
+            axis = place[-1]
             is_last = axis is not None and all(side == 1 for side in shape[axis:])
             part = Part.of(atom.aval, axis is not None, shape, is_last)
             numbers = self._graph.numbers_behind(atom)
             part.density = 1 if numbers is None or not np.ndim(numbers) else workloads.density(numbers)
-            self.known[atom, axis] = part
-        return self.known[atom, axis]
+            self.known[atom, place] = part
+        return self.known[atom, place]
 
-    def steps(self, eqns: Iterable[JaxprEqn], axis_maps: Mapping[JaxprEqn, AxisMap]) -> list[WorkStep]:
+    def steps(self, eqns: Iterable[JaxprEqn], cuts: Mapping[JaxprEqn, Cut]) -> list[WorkStep]:
         steps: list[WorkStep] = []
+        nowhere = (None,) * len(self._grid)
         for eqn in eqns:
-            axis_map = axis_maps.get(eqn)
-            if axis_map is None:
-                results = workloads.add_equation(steps, eqn, [self(atom, None) for atom in eqn.invars])
-                self.known |= {(var, None): part for var, part in zip(eqn.outvars, results, strict=True)}
+            cut = cuts.get(eqn)
+            if cut is None or not any(cut.axis_maps):
+                results = workloads.add_equation(steps, eqn, [self(atom, nowhere) for atom in eqn.invars])
+                self.known |= {(var, nowhere): part for var, part in zip(eqn.outvars, results, strict=True)}
                 continue
-            operands = list(map(self, eqn.invars, axis_map.operands))
-            results = list(map(self, eqn.outvars, axis_map.results))
-            workloads.add_step(steps, eqn, operands, results, self._blocks(eqn, axis_map, operands))
+            operands = list(map(self, eqn.invars, cut.operands))
+            results = list(map(self, eqn.outvars, cut.results))
+            inner = InnerCuts.of(cut)
+            workloads.add_step(steps, eqn, operands, results, self._blocks(eqn, inner, operands) if inner else [])
         return steps
 
-    def _blocks(self, eqn: JaxprEqn, axis_map: AxisMap, operands: Sequence[Part]) -> list[WorkBlock]:
+    def _blocks(self, eqn: JaxprEqn, inner: InnerCuts, operands: Sequence[Part]) -> list[WorkBlock]:
         blocks = []
-        inner = axis_map.inner
-        for number, graph in enumerate(inner.graphs if inner else ()):
-            parts = _Parts(graph, self._elements)
+        for number, graph in enumerate(inner.graphs):
+            parts = _Parts(graph, self._grid)
             for var, part in zip(graph.inputs, workloads.constants_of(eqn, operands, number), strict=False):
-                parts.known[var, inner.axes.get(var)] = part
-            steps = parts.steps(graph.eqns, inner.axis_maps)
-            results = [parts(x, inner.axes.get(x) if isinstance(x, Var) else None) for x in graph.outputs]
-            blocks.append(WorkBlock(steps, results))
+                parts.known[var, inner.place(var)] = part
+            steps = parts.steps(graph.eqns, inner.cuts)
+            blocks.append(WorkBlock(steps, [parts(atom, inner.place(atom)) for atom in graph.outputs]))
         return blocks
 
 
 def of_stage(
-    graph: Graph,
-    elements: int,
-    members: Mapping[JaxprEqn, AxisMap],
-    inputs: Sequence[Placed],
-    results: Sequence[Placed],
+    graph: Graph, grid: Shape, members: Mapping[JaxprEqn, Cut], inputs: Sequence[Placed], results: Sequence[Placed]
 ) -> Workload:
-    parts = _Parts(graph, elements)
+    parts = _Parts(graph, grid)
 
     def is_fused_away(var: Var) -> bool:
         """Whether XLA has an array only inside a loop, were it not for the kernel."""
@@ -84,8 +83,10 @@ def of_stage(
         return len(users) == 1 and is_a(users[0], FUSED | Kind.REDUCE) and not is_a(users[0], Kind.VIEW | Kind.LOOKUP)
 
     return Workload(
-        elements=elements,
+        elements=math.prod(grid),
         block=WorkBlock(parts.steps(members, members), [parts(*placed) for placed in results]),
         inputs=[parts(*placed) for placed in inputs],
-        unstored=[parts(var, axis) for var, axis in (*inputs, *results) if axis is not None and is_fused_away(var)],
+        unstored=[
+            parts(var, place) for var, place in (*inputs, *results) if place[-1] is not None and is_fused_away(var)
+        ],
     )

@@ -43,6 +43,10 @@ _LAYER_SIDE = 16
 _WIDE_SIDE = 32
 # Fewer elements than this leave SIMD lanes or multiprocessors idle, so no region is sought along their axis.
 _FEWEST_ELEMENTS = {"cpu": 16, "cuda": 4096}
+# A shorter axis stays within an element if the grid has others.
+LONG_AXIS = 8
+# A loop whose parts do not meet has axes without number, and no grid is sought among so many.
+MOST_GRID_AXES = 5
 # A row program is meant to be short. What lies beyond this many operations is stored.
 LONGEST_ROW_BODY = 64
 
@@ -105,12 +109,17 @@ def _filter_items(convolution: JaxprEqn) -> int:
     return counts.items(convolution.invars[1]) // convolution.params["feature_group_count"]
 
 
-def _has_long_sides(product: JaxprEqn) -> bool:
+def is_dense(eqn: JaxprEqn) -> bool:
+    """Whether an equation is a product of whole matrices, which no grid of several axes may take item by item."""
+    return eqn.primitive.name == "dot_general" and _has_long_sides(eqn, _LAYER_SIDE)
+
+
+def _has_long_sides(product: JaxprEqn, long: int = _WIDE_SIDE) -> bool:
     """Whether a product's rows, columns and sums are all long, so that no element's part of it is small."""
     if not all(isinstance(side, int) for atom in product.invars for side in shape_of(atom)):
         return True
     roles = counts.roles(product.params, *map(shape_of, product.invars))
-    return all(max(sides, default=1) >= _WIDE_SIDE for sides in roles)
+    return all(max(sides, default=1) >= long for sides in roles)
 
 
 def starts_a_kernel(eqn: JaxprEqn) -> bool:
@@ -135,6 +144,11 @@ def stored_by_xla(eqn: JaxprEqn) -> Sequence[Any]:
 def reads_from_memory(eqn: JaxprEqn) -> bool:
     """Whether XLA stores the operands of an equation, where a row program cannot take it in."""
     return not is_a(eqn, Kind.ELEMENTWISE | Kind.MOVE | Kind.REDUCE | Kind.SCATTER | Kind.PROGRAM)
+
+
+def fills_lanes(length: int) -> bool:
+    """Whether the last axis of a grid is long enough for neighbouring elements to run along it."""
+    return length >= _FEWEST_ELEMENTS["cpu"]
 
 
 def reads_slice_in_place(row: int) -> bool:
