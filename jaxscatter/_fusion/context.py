@@ -13,6 +13,7 @@ from jax.extend.core import JaxprEqn, Var
 from jaxscatter._analysis import counts
 from jaxscatter._analysis.graph import Graph
 from jaxscatter._analysis.rounding import Signature
+from jaxscatter._backends.choose.compile_time import Budget
 from jaxscatter._backends.choose.fusion import CostRule, is_slow_in_xla
 from jaxscatter._backends.choose.timing import Times
 from jaxscatter._core.jaxprs import aval_of, variables
@@ -94,6 +95,7 @@ class FuseContext:
     request: Request
     rule: CostRule
     axis_maps: AxisMaps
+    budget: Budget
     build: Callable[[Replacement], BuiltRegion | Cause]
     kernels: list[BuiltRegion] = dataclasses.field(default_factory=list)
     refusals: dict[JaxprEqn, Refused] = dataclasses.field(default_factory=dict)

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeVar
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -25,12 +25,11 @@ from jaxscatter._core.reductions import SUM
 from jaxscatter._frontend.tracing import bodies
 from jaxscatter._fusion import axes, control, drafts, regions
 from jaxscatter._fusion.axes import Place
-from jaxscatter._fusion.context import FuseContext, Replacement
+from jaxscatter._fusion.context import BuiltRegion, FuseContext, Replacement
 from jaxscatter._fusion.records import Cause, Ground
 from jaxscatter._fusion.stages import Division, Stage
 from jaxscatter._primitives.passes import checks
 
-Made = TypeVar("Made")
 # The ids of a program in the order of their slots, each under a key that tells the same ids again.
 _Slots = dict[Any, tuple[Ids, Array]]
 _IN_STEP = Cause(Ground.LIMIT, "work that stays XLA's needs its loop to run in step for all elements")
@@ -42,34 +41,59 @@ def fuse(context: FuseContext) -> None:
     finder = regions.Finder(context)
     seeds = [eqn for eqn in graph.eqns if context.rule.is_seed(eqn)]
     for seed in sorted(seeds, key=counts.largest, reverse=True):
-        if seed not in graph.position:
-            continue
-        gains = [(_worthy(context, region, lambda _, times: times.gain), region) for region in finder.through(seed)]
-        ranked = sorted((pair for pair in gains if pair[0]), key=lambda pair: sum(pair[0]), reverse=True)
-        for _, region in ranked:
-            built = _worthy(context, region, lambda stage, times: context.build(_replacement(context, stage, times)))
-            if built:
-                context.install(built)
-                break
+        if seed in graph.position:
+            _install_best(context, list(finder.through(seed)))
 
 
-def _worthy(context: FuseContext, region: regions.Region, make: Callable[[Stage, Times], Made | Cause]) -> list[Made]:
-    """Makes something of each stage that is worth a kernel. A cause in its place leaves that stage to XLA too."""
+class _Judged(NamedTuple):
+    stage: Stage
+    times: Times
+    built: BuiltRegion | None
+
+
+def _install_best(context: FuseContext, found: Sequence[regions.Region]) -> None:
+    """Builds the region with the largest gain. One that loses a stage to a limit is ranked again by what is left."""
+    gains = {number: _gain(context, _worthy(context, region, builds=False)) for number, region in enumerate(found)}
+    tried = set()
+    while gains and gains[best := max(gains, key=gains.__getitem__)] > -math.inf:
+        before = context.budget.state()
+        judged = _worthy(context, found[best], builds=True)
+        gains[best] = _gain(context, judged)
+        if judged and (best in tried or gains[best] == max(gains.values())):
+            context.install([x.built for x in judged if x.built])
+            return
+        tried.add(best)
+        context.budget.restore(before)
+
+
+def _gain(context: FuseContext, judged: Sequence[_Judged]) -> float:
+    """The time that some stages of a region save together. XLA would do only once what several of them compute."""
+    if len(judged) <= 1:
+        return judged[0].times.gain if judged else -math.inf
+    whole = Stage.union([x.stage for x in judged], context.graph)
+    times, _ = context.rule.judge(whole.work(context.graph), whole.saved)
+    return times.xla - sum(x.times.kernel for x in judged)
+
+
+def _worthy(context: FuseContext, region: regions.Region, builds: bool) -> list[_Judged]:
+    """The stages that are worth a kernel, and if it `builds` them can be one. The others are left to XLA."""
     division = Division(context, region)
-    made = []
+    judged = []
     for level in division.levels():
         stage = division.stage(level)
         if stage is not None:
             times, reason = context.rule.judge(stage.work(context.graph), stage.saved)
-            outcome = Cause(Ground.ESTIMATE, reason) if reason else make(stage, times)
+            outcome: BuiltRegion | Cause | None = Cause(Ground.ESTIMATE, reason) if reason else None
+            if builds and outcome is None:
+                outcome = context.build(_replacement(context, stage, times))
             if isinstance(outcome, Cause):
                 context.refuse(stage.members, outcome, math.prod(stage.grid))
                 stage = None
             else:
-                made.append(outcome)
+                judged.append(_Judged(stage, times, outcome))
         division.settle(level, stage)
     if division.keeps_private():
-        return made
+        return judged
     context.refuse(region.members, _IN_STEP, math.prod(region.grid))
     return []
 

@@ -140,6 +140,7 @@ def _fused(jaxpr: ClosedJaxpr, request: Request, environment: Environment, refus
         request=request,
         rule=fusion.CostRule(request.options, environment),
         axis_maps=AxisMaps(environment.platform),
+        budget=_budget.get() or Budget(jaxpr),
         build=build,
     )
     if request.twins is not None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -91,7 +91,7 @@ class Finder:
                     fitting = tuple(math.gcd(x.size, count) for x, count in zip(cut.axis_maps, grid, strict=True) if x)
                     if fitting != grid:
                         coarser.add(fitting)
-                    elif self._joins(eqn, cut, grid):
+                    elif self._joins(eqn, cut, grid) or _reorders_checkpoints(eqn, cut, members.get(producer)):
                         members[eqn] = cut
                         pending += with_axes(eqn, cut)
                 if producer not in members or (var, place) not in with_axes(producer, members[producer]):
@@ -160,7 +160,8 @@ class Finder:
             return Cause(Ground.ESTIMATE, "its rows are better kept whole")
         is_shared = [not axes.is_own(place) for place in cut.operands]
         is_sparse = any(map(self._is_sparse, eqn.invars))
-        part = fusion.Member(eqn, shapes, is_shared, cut.ends, is_sparse, is_on_state=self._is_on_state(eqn))
+        ends = cut.ends and axes.is_shared(cut.results[0])
+        part = fusion.Member(eqn, shapes, is_shared, ends, is_sparse, is_on_state=self._is_on_state(eqn))
         if context.rule.suits_a_body(part, math.prod(grid)):
             return None
         return Cause(Ground.ESTIMATE, "XLA is as fast where one element has so large a part of it")
@@ -180,13 +181,17 @@ def _key(eqn: JaxprEqn, cut: Cut, grid: Shape) -> Hashable:
     return eqn, frozenset((x and (x.operands, x.results), count) for x, count in zip(cut.axis_maps, grid, strict=True))
 
 
+def _reorders_checkpoints(eqn: JaxprEqn, cut: Cut, of_producer: Cut | None) -> bool:
+    """Whether a gather reads what a loop with votes gave. Its indices may look shared and yet be private."""
+    is_private = of_producer is not None and of_producer.is_private
+    return is_private and eqn.primitive.name == "gather" and support.refusal_of(eqn) is None and not cut.ends
+
+
 def _cuts_rows(eqn: JaxprEqn, cut: Cut) -> bool:
     """Whether a grid would divide the rows that ids pick, or a dense layer. Both have faster code along their rows."""
     if eqn.primitive.name == "gather" or is_a(eqn, Kind.SCATTER):
-        table, indices = cut.operands[:2]
-        return any(
-            of_table is not None and of_indices is None for of_table, of_indices in zip(table, indices, strict=True)
-        )
+        pairs = zip(*cut.operands[:2], strict=True)
+        return any(of_table is not None and of_indices is None for of_table, of_indices in pairs)
     if eqn.primitive is program_p:
         return bool(eqn.params["program"].ids)
     return fusion.is_dense(eqn)

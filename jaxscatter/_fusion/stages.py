@@ -54,6 +54,20 @@ class Stage:
     by_ids: set[JaxprEqn]
     plain: list[Var]
 
+    @classmethod
+    def union(cls, stages: Sequence[Stage], graph: Graph) -> Stage:
+        """The work of several stages as one. It can be priced, but not built."""
+        members = {eqn: cut for stage in stages for eqn, cut in stage.members.items()}
+        return cls(
+            grid=stages[0].grid,
+            members=dict(sorted(members.items(), key=lambda item: graph.position[item[0]])),
+            inputs=[placed for stage in stages for placed in stage.inputs if graph.producer(placed[0]) not in members],
+            stored=[placed for stage in stages for placed in stage.stored],
+            totals={var: eqns for stage in stages for var, eqns in stage.totals.items()},
+            by_ids=set(),
+            plain=[],
+        )
+
     @property
     def results(self) -> list[Var]:
         return [*(var for var, _ in self.stored), *self.totals]
@@ -236,12 +250,10 @@ class Division:
 
         def table(atom: Any) -> Place | None:
             """The place of a total that the body adds to at indices."""
-            first = totals[atom][0] if isinstance(atom, Var) and atom in totals else None
-            return (
-                self._members[first].results[0]
-                if first and is_a(first, Kind.SCATTER) and first not in self._by_ids
-                else None
-            )
+            if not isinstance(atom, Var) or atom not in totals:
+                return None
+            first, *_ = totals[atom]
+            return self._members[first].results[0] if is_a(first, Kind.SCATTER) and first not in self._by_ids else None
 
         def is_spare(var: Any) -> bool:
             return table(var) is not None and len(graph.users(var)) == 1 and not graph.is_returned(var)

@@ -44,7 +44,7 @@ class Budget:
 
     def __init__(self, jaxpr: Any) -> None:
         self._seconds = max(_LEAST_SECONDS, _of_xla(jaxpr.eqns) / 2)
-        self._paid: set[Any] = set()
+        self._paid: frozenset[Any] = frozenset()
 
     def _price(self, body: Any) -> float:
         """A kernel spares XLA its equations, and is compiled once however often it occurs."""
@@ -55,4 +55,11 @@ class Budget:
 
     def spend(self, body: Any) -> None:
         self._seconds -= self._price(body)
-        self._paid.add(_outline(body))
+        self._paid |= {_outline(body)}
+
+    def state(self) -> tuple[float, frozenset[Any]]:
+        return self._seconds, self._paid
+
+    def restore(self, state: tuple[float, frozenset[Any]]) -> None:
+        """Takes back what was spent since an earlier `state`, on kernels that will not be compiled."""
+        self._seconds, self._paid = state

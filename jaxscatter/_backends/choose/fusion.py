@@ -190,7 +190,7 @@ class Member(NamedTuple):
     Attributes:
         shapes: those of its operands and results.
         is_shared: for each operand, whether all elements have the same.
-        ends: whether the elements meet in its result.
+        ends: whether all the elements meet in its result.
         is_sparse: whether an operand is a constant that is mostly zeros.
         is_on_state: whether its first operand is an argument of the jaxpr, which XLA may change where it lies.
     """
