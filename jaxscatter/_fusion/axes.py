@@ -31,6 +31,7 @@ class AxisMap(NamedTuple):
         inner: for a loop or a branch, the axis maps of the equations in its jaxprs.
         is_private: whether the results that lack the axis differ among the elements all the same. They follow from a
             vote, so they mean something only within the element's own work.
+        needs_position: whether an element must know its coordinates. See `positions.py`.
     """
 
     operands: Axes
@@ -38,6 +39,7 @@ class AxisMap(NamedTuple):
     size: int
     inner: Any = None
     is_private: bool = False
+    needs_position: bool = False
 
     @property
     def ends(self) -> bool:
@@ -79,6 +81,10 @@ class Cut(NamedTuple):
             ends=any(axis_map.ends for axis_map in given),
             is_private=any(axis_map.is_private for axis_map in given),
         )
+
+    @property
+    def needs_position(self) -> bool:
+        return any(axis_map.needs_position for axis_map in self.axis_maps if axis_map)
 
     @property
     def is_valid(self) -> bool:

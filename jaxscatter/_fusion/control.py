@@ -17,7 +17,7 @@ from jaxscatter._analysis.table import Kind, is_a, traits
 from jaxscatter._core import compat, jaxprs
 from jaxscatter._core.jaxprs import shape_of
 from jaxscatter._core.program import Shape
-from jaxscatter._fusion import axes
+from jaxscatter._fusion import axes, positions
 from jaxscatter._fusion.axes import AxisMap, Cut, Place, with_axes
 from jaxscatter._fusion.inlining import lowered_graph
 
@@ -74,8 +74,14 @@ class AxisMaps:
                     operands = tuple(map(found.get, wiring.operands))
                     results = tuple(map(found.get, wiring.results))
                     size = axes.common_size(eqn, operands, results, *(axis_map.size for axis_map in chosen.values()))
-                    is_private = any(map(_steers, chosen.items()))
-                    yield AxisMap(operands, results, size, Inner(graphs, chosen, found), is_private)
+                    yield AxisMap(
+                        operands=operands,
+                        results=results,
+                        size=size,
+                        inner=Inner(graphs, chosen, found),
+                        is_private=any(map(_steers, chosen.items())),
+                        needs_position=any(axis_map.needs_position for axis_map in chosen.values()),
+                    )
 
     def through(self, eqn: JaxprEqn, var: Var, axis: int, chosen: AxisMap | None = None) -> AxisMap | None:
         """The axis map of an equation that has an axis of one of its arrays, as well as all of one that is `chosen`."""
@@ -109,7 +115,10 @@ class AxisMaps:
             found[var] = axis
             pending += wiring.joined(var, axis)
             for eqn in wiring.touching[var]:
+                counted = (x for x in positions.axis_maps(eqn) if (var, axis) in with_axes(eqn, x))
                 axis_map = self.through(eqn, var, axis, chosen.get(eqn))
+                if axis_map is None and eqn not in chosen:
+                    axis_map = next(counted, None)
                 if axis_map is None or (axis_map.ends and not is_a(eqn, Kind.VOTE | Kind.CONTROL)):
                     return eqn
                 if axis_map is not chosen.get(eqn):
@@ -146,6 +155,7 @@ def _joined(first: AxisMap, second: AxisMap) -> AxisMap | None:
         size=math.gcd(first.size, second.size),
         inner=Inner(first.inner.graphs, axis_maps, first.inner.axes | second.inner.axes),
         is_private=first.is_private or second.is_private,
+        needs_position=first.needs_position or second.needs_position,
     )
 
 
@@ -236,26 +246,36 @@ class InnerCuts(NamedTuple):
         return tuple(inner.axes.get(atom) if inner and isinstance(atom, Var) else None for inner in self.inners)
 
 
-def evaluate(eqns: Sequence[JaxprEqn], cuts: Mapping[JaxprEqn, Cut], grid: Shape, values: dict[Var, Any]) -> None:
+def evaluate(
+    eqns: Sequence[JaxprEqn],
+    cuts: Mapping[JaxprEqn, Cut],
+    grid: Shape,
+    values: dict[Var, Any],
+    point: Sequence[Array] = (),
+) -> None:
     """Adds to `values` one element's part of each result of some equations."""
     for eqn in eqns:
         args = [read(values, atom) for atom in eqn.invars]
-        values.update(zip(eqn.outvars, apply(eqn, cuts.get(eqn), grid, args), strict=True))
+        values.update(zip(eqn.outvars, apply(eqn, cuts.get(eqn), grid, args, point), strict=True))
 
 
 def read(values: Mapping[Var, Any], atom: Any) -> Any:
     return atom.val if isinstance(atom, Literal) else values[atom]
 
 
-def apply(eqn: JaxprEqn, cut: Cut | None, grid: Shape, args: Sequence[Any]) -> Sequence[Array]:
-    """Applies any equation to one element's parts of its operands."""
+def apply(
+    eqn: JaxprEqn, cut: Cut | None, grid: Shape, args: Sequence[Any], point: Sequence[Array] = ()
+) -> Sequence[Array]:
+    """Applies any equation to one element's parts of its operands. `point` is its position, if the cut needs that."""
     inner = InnerCuts.of(cut)
+    if inner is None and cut and cut.needs_position:
+        return positions.apply(eqn, cut, grid, point, args)
     if inner is None:
         return axes.apply_cut(eqn, cut, grid, args)
 
     def run(graph: Graph, *inputs: Array) -> list[Array]:
         values = graph.constants | dict(zip(graph.inputs, inputs, strict=True))
-        evaluate(graph.eqns, inner.cuts, grid, values)
+        evaluate(graph.eqns, inner.cuts, grid, values, point)
         return [read(values, atom) for atom in graph.outputs]
 
     functions = [functools.partial(run, graph) for graph in inner.graphs]

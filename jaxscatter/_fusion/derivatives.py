@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -12,18 +12,17 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn, Var
 from jax.interpreters import ad
 
 from jaxscatter._analysis.graph import Graph, dependents
-from jaxscatter._analysis.table import Kind, is_a
+from jaxscatter._analysis.table import Kind, callee, holds, is_a, traits
 from jaxscatter._backends.choose import fusion
 from jaxscatter._backends.xla import flow
 from jaxscatter._core import jaxprs
 from jaxscatter._core.dtypes import is_inexact
-from jaxscatter._core.jaxprs import aval_of, merge, omit, pick, variables
+from jaxscatter._core.jaxprs import aval_of, merge, omit, pick
 from jaxscatter._core.program import Options
 from jaxscatter._frontend.tracing import call
 from jaxscatter._frontend.tracing.call import Request, fuse_p
-from jaxscatter._fusion import same_bits
+from jaxscatter._fusion import lowering, residuals
 from jaxscatter._fusion.inlining import plain_call
-from jaxscatter._fusion.storage import Storage
 from jaxscatter._primitives.derivatives.autodiff import Flags
 from jaxscatter._primitives.primitive import is_given, jvp_of, zero_tangent
 
@@ -45,10 +44,13 @@ class _Linearised(NamedTuple):
 def _jvp(
     primals: Sequence[Array], tangents: Sequence[Any], *, jaxpr: ClosedJaxpr, request: Request
 ) -> tuple[list[Array], list[Any]]:
-    if any(map(_holds_a_loop, jaxpr.eqns)):
-        return jvp_of(functools.partial(jaxprs.run, _with_loops_outside(jaxpr, request)), primals, tangents)
     moving = tuple(map(is_given, tangents))
-    parts = _linearised(jaxpr, moving, request.options)
+    if len(jaxpr.eqns) == 1 and _is_a_kernels_loop(jaxpr.eqns[0], request):
+        parts = _linearised_by_repeating(jaxpr, moving)
+    elif any(_holds_a_loop(eqn, request) for eqn in jaxpr.eqns):
+        return jvp_of(functools.partial(jaxprs.run, _with_loops_apart(jaxpr, request)), primals, tangents)
+    else:
+        parts = _linearised(jaxpr, moving, request.options)
     if parts is None:
         with jaxprs.Declined(request.name, "a custom derivative has a side effect").scope():
             return jvp_of(functools.partial(jaxprs.run, jaxpr), primals, tangents)
@@ -57,18 +59,61 @@ def _jvp(
     return results, list(merge(parts.gives, changes, map(zero_tangent, omit(results, parts.gives))))
 
 
-def _holds_a_loop(eqn: JaxprEqn) -> bool:
+def _holds_a_loop(eqn: JaxprEqn, request: Request) -> bool:
     """Whether an equation has a loop over floats. In two parts, forward mode would store every iteration of it."""
     if not is_a(eqn, call.ENCLOSING):
-        return False
+        return _is_a_kernels_loop(eqn, request)
     if is_a(eqn, Kind.LOOP):
         return any(is_inexact(aval_of(var).dtype) for var in eqn.outvars)
-    return any(_holds_a_loop(step) for inner in jaxprs.inner_jaxprs(eqn) for step in inner.eqns)
+    return any(_holds_a_loop(step, request) for inner in jaxprs.inner_jaxprs(eqn) for step in inner.eqns)
+
+
+def _is_a_kernels_loop(eqn: JaxprEqn, request: Request) -> bool:
+    """Whether an equation is a loop that each element will run in a kernel, or a custom derivative round such loops."""
+    if not is_a(eqn, Kind.LOOP) and not (is_a(eqn, Kind.CUSTOM_DERIVATIVE) and holds(callee(eqn), Kind.LOOP)):
+        return False
+    avals = tuple(atom.aval for atom in eqn.invars)
+    verdicts = _verdicts(eqn.params[traits(eqn).jaxprs[-1]])
+    key = (avals, eqn.params.get("length"), request.options)
+    if key not in verdicts:
+        jaxpr = jax.make_jaxpr(lambda *args: jaxprs.rebind(eqn, args))(*avals)
+        verdicts[key] = lowering.takes_all_loops(jaxpr, request.options)
+    return verdicts[key]
 
 
 @jaxprs.per_body
-def _with_loops_outside(jaxpr: ClosedJaxpr, request: Request) -> ClosedJaxpr:
-    return call.enclosed(jaxpr, request, _holds_a_loop)
+def _verdicts(body: Any) -> dict[Hashable, bool]:
+    """What `_is_a_kernels_loop` has found for the equations with this body."""
+    return {}
+
+
+@jaxprs.per_body
+def _with_loops_apart(jaxpr: ClosedJaxpr, request: Request) -> ClosedJaxpr:
+    """Gives each loop of a kernel a call to itself. Other loops stay outside the calls, and JAX differentiates them."""
+    is_alone = functools.partial(_is_a_kernels_loop, request=request)
+    return call.enclosed(jaxpr, request, functools.partial(_holds_a_loop, request=request), is_alone)
+
+
+@jaxprs.per_body
+def _linearised_by_repeating(jaxpr: ClosedJaxpr, moving: Flags) -> _Linearised | None:
+    """Stores nothing: the linear part is the whole JVP. An element then keeps its residuals in its own memory."""
+    count = len(moving)
+
+    def linear(*args: Array) -> tuple[Array, ...]:
+        tangents = merge(moving, args[count:], map(zero_tangent, omit(args[:count], moving)))
+        _, changes = jvp_of(functools.partial(jaxprs.run, jaxpr), args[:count], tangents)
+        return pick(changes, map(is_given, changes))
+
+    tangent_avals = [aval.to_tangent_aval() for aval in pick(jaxpr.in_avals, moving)]
+    traced = jax.make_jaxpr(linear)(*jaxpr.in_avals, *tangent_avals)
+    if traced.effects:
+        return None
+    are_floats = [is_inexact(aval.dtype) for aval in jaxpr.out_avals]
+    own = dependents(traced.eqns, traced.jaxpr.invars[count:])
+    are_moved = tuple(isinstance(atom, Var) and atom in own for atom in traced.jaxpr.outvars)
+    moved = ClosedJaxpr(traced.jaxpr.replace(outvars=list(pick(traced.jaxpr.outvars, are_moved))), traced.consts)
+    gives = merge(are_floats, are_moved, [False] * len(are_floats))
+    return _Linearised(forward=jaxpr, linear=moved, reads=(True,) * count, gives=gives)
 
 
 @jaxprs.per_body
@@ -95,7 +140,8 @@ def _linearised(jaxpr: ClosedJaxpr, moving: Flags, options: Options) -> _Lineari
     results, changes = jaxprs.split(graph.outputs, len(are_floats))
     changes = list(pick(changes, are_nonzero))
     recomputes = any(map(fusion.may_gain, jaxpr.eqns)) and not fusion.has_symbolic_shapes(graph.eqns)
-    stored, read = _boundary(graph, tangents, changes, _storage(graph, options) if recomputes else None)
+    storage = residuals.storage_of(graph, options) if recomputes else None
+    stored, read = residuals.boundary(graph, changes, storage, own=dependents(graph.eqns, tangents))
     reads = tuple(var in read for var in primals)
     return _Linearised(
         forward=graph.jaxpr(primals, [*results, *stored]),
@@ -103,41 +149,6 @@ def _linearised(jaxpr: ClosedJaxpr, moving: Flags, options: Options) -> _Lineari
         reads=reads,
         gives=merge(are_floats, are_nonzero, [False] * len(are_floats)),
     )
-
-
-def _storage(graph: Graph, options: Options) -> Storage:
-    """What the linear part may compute again.
-
-    The two calls are lowered apart, and what both round must be a kernel in both. That pays only after a gather of
-    narrow rows, where it is one anyway.
-    """
-    gathered: set[Var] = set()
-    for eqn in graph.eqns:
-        follows = fusion.cost_of_computing(eqn) is not None and not gathered.isdisjoint(variables(eqn.invars))
-        if follows or fusion.gathers_many_narrow_rows(eqn, options):
-            gathered.update(eqn.outvars)
-    return Storage(graph, lambda eqn: eqn.outvars[0] in gathered or not same_bits.may_differ(graph, eqn))
-
-
-def _boundary(
-    graph: Graph, tangents: Sequence[Var], changes: Sequence[Any], storage: Storage | None
-) -> tuple[list[Var], set[Var]]:
-    """What the linear part is handed by the forward one, and all that it reads. The rest is marked as recomputed."""
-    linear = dependents(graph.eqns, tangents)
-    read = variables(changes)
-    stored = []
-    repeated = set()
-    for eqn in reversed(graph.eqns):
-        wanted = [var for var in eqn.outvars if var in read]
-        is_again = storage is not None and all(map(storage.is_recomputed, wanted))
-        if wanted and (wanted[0] in linear or is_again):
-            read |= variables(eqn.invars)
-            if wanted[0] not in linear:
-                repeated.add(eqn)
-        else:
-            stored += wanted
-    graph.reset([call.as_recomputed(eqn) if eqn in repeated else eqn for eqn in graph.eqns])
-    return stored, set(read)
 
 
 def _transpose(cotangents: Sequence[Any], *args: Any, jaxpr: ClosedJaxpr, request: Request) -> list[Any]:

@@ -26,6 +26,7 @@ from jaxscatter._frontend.tracing import bodies
 from jaxscatter._fusion import axes, control, drafts, regions
 from jaxscatter._fusion.axes import Place
 from jaxscatter._fusion.context import BuiltRegion, FuseContext, Replacement
+from jaxscatter._fusion.positions import COORDINATE
 from jaxscatter._fusion.records import Cause, Ground
 from jaxscatter._fusion.stages import Division, Stage
 from jaxscatter._primitives.passes import checks
@@ -43,6 +44,11 @@ def fuse(context: FuseContext) -> None:
     for seed in sorted(seeds, key=counts.largest, reverse=True):
         if seed in graph.position:
             _install_best(context, list(finder.through(seed)))
+
+
+def is_worth_a_kernel(context: FuseContext, eqn: JaxprEqn) -> bool:
+    found = regions.Finder(context).through(eqn)
+    return any(eqn in x.stage.members for region in found for x in _worthy(context, region, builds=False))
 
 
 class _Judged(NamedTuple):
@@ -84,6 +90,8 @@ def _worthy(context: FuseContext, region: regions.Region, builds: bool) -> list[
         if stage is not None:
             times, reason = context.rule.judge(stage.work(context.graph), stage.saved)
             outcome: BuiltRegion | Cause | None = Cause(Ground.ESTIMATE, reason) if reason else None
+            if stage.stores_large_copies:
+                outcome = regions.LARGE_SHARED_RESULT
             if builds and outcome is None:
                 outcome = context.build(_replacement(context, stage, times))
             if isinstance(outcome, Cause):
@@ -181,6 +189,9 @@ class _Kernel:
             for x, is_chained, output in zip(starts, are_chained, outputs, strict=True)
         )
         blocks = [self._block(var, place) for var, place in self.inputs]
+        if any(cut.needs_position for cut in stage.members.values()):
+            inputs += [(Input((Along(axis),)), lax.iota(COORDINATE, count)) for axis, count in enumerate(stage.grid)]
+            blocks += [jax.ShapeDtypeStruct((), COORDINATE)] * len(stage.grid)
         program = Program(
             name=self._context.request.name,
             grid=stage.grid,
@@ -258,7 +269,8 @@ class _Kernel:
         control.evaluate(self.constant_eqns, {}, (), values)
         nowhere = (None,) * len(stage.grid)
         parts: dict[tuple[Var, Place], Any] = {(var, nowhere): values[var] for var in self._folded}
-        parts.update(zip(self.inputs, blocks, strict=True))
+        of_inputs, point = jaxprs.split(blocks, len(self.inputs))
+        parts.update(zip(self.inputs, of_inputs, strict=True))
         terms = {}
         for eqn, cut in stage.members.items():
             pairs = zip(eqn.invars, cut.operands, strict=True)
@@ -266,7 +278,7 @@ class _Kernel:
             if cut.ends:
                 terms[eqn] = self._contribution(eqn, args)
             else:
-                results = control.apply(eqn, cut, stage.grid, args)
+                results = control.apply(eqn, cut, stage.grid, args, point)
                 parts.update(zip(zip(eqn.outvars, cut.results, strict=True), results, strict=True))
         totals = [functools.reduce(jnp.add, map(terms.__getitem__, eqns)) for eqns in stage.totals.values()]
         return [*(parts[placed] for placed in stage.stored), *totals]

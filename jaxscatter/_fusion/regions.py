@@ -25,6 +25,9 @@ from jaxscatter._primitives.primitive import program_p
 from jaxscatter._scalarize import support
 from jaxscatter._scalarize.arrays import SMALL
 
+# Each element stores its own copy of a result that it shares with others.
+LARGE_SHARED_RESULT = Cause(Ground.LIMIT, f"a result that all elements share has over {SMALL} items")
+
 
 class Region(NamedTuple):
     """`private` are the variables that only an element's own work may read. See `AxisMap.is_private`."""
@@ -147,11 +150,12 @@ class Finder:
             return Cause(Ground.PRIMITIVE, "its elements meet in an order, or at indices, that a kernel cannot keep")
         shapes = [axes.cut_shape(shape_of(atom), place, grid) for atom, place in with_axes(eqn, cut)]
         for var, place, shape in zip(eqn.outvars, cut.results, shapes[len(eqn.invars) :], strict=True):
-            is_used = context.graph.users(var) or context.graph.is_returned(var)
-            # Each element stores its own copy of a result that it shares with others.
-            if is_used and not cut.ends and not axes.is_own(place):
-                if math.prod(shape) > SMALL:
-                    return Cause(Ground.LIMIT, f"a result that all elements share has over {SMALL} items")
+            users = context.graph.users(var)
+            if (users or context.graph.is_returned(var)) and not cut.ends and not axes.is_own(place):
+                # Another loop may take it within the kernel, as a gradient's takes the residuals.
+                is_stored = context.graph.is_returned(var) or not all(is_a(user, Kind.LOOP) for user in users)
+                if is_stored and math.prod(shape) > SMALL:
+                    return LARGE_SHARED_RESULT
                 if aval_of(var).sharding.mesh.explicit_axes:
                     return Cause(Ground.PRIMITIVE, "on a mesh, it has a result that all elements share")
         if eqn.primitive is program_p and eqn.params["program"].options != context.request.options:

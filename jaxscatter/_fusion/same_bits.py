@@ -153,7 +153,7 @@ def _members(context: FuseContext, required: Set[JaxprEqn]) -> dict[JaxprEqn, tu
             serves = all(user in members for user in users) and not any(map(graph.is_returned, eqn.outvars))
             if not serves or not _hands_on(eqn) or rounding.rounds(eqn) or support.refusal_of(eqn):
                 continue
-        axis_maps = [axis_map for axis_map in context.axis_maps(eqn) if None not in axis_map.results]
+        axis_maps = [x for x in context.axis_maps(eqn) if None not in x.results and not x.needs_position]
         elements, axis = next((taken[var] for var in eqn.outvars if var in taken), (0, None))
         axis_map = next((x for x in axis_maps if axis in x.results and x.size % elements == 0), None)
         is_small = all(aval_of(atom).size <= SMALL for atom in (*eqn.invars, *eqn.outvars))

@@ -22,11 +22,12 @@ from jaxscatter._core.jaxprs import variables
 from jaxscatter._core.program import Shape
 from jaxscatter._core.reductions import SUM
 from jaxscatter._fusion import drafts, regions, workloads
-from jaxscatter._fusion.axes import Cut, Place, is_own, with_axes
+from jaxscatter._fusion.axes import Cut, Place, cut_shape, is_own, with_axes
 from jaxscatter._fusion.context import FuseContext
 from jaxscatter._fusion.regions import Region
 from jaxscatter._fusion.storage import nbytes
 from jaxscatter._fusion.workloads import Placed
+from jaxscatter._scalarize.arrays import SMALL
 
 # The level of the work that comes before anything that XLA is slow at. If it is wanted for itself, XLA does it.
 _PRELUDE = -1
@@ -82,6 +83,11 @@ class Stage:
         kept_by_xla = {var for eqn in self.members for var in variables(fusion.stored_by_xla(eqn))}
         return sum(map(nbytes, (kept_by_xla & own & made) - ported))
 
+    @property
+    def stores_large_copies(self) -> bool:
+        shared = [cut_shape(jaxprs.shape_of(var), place, self.grid) for var, place in self.stored if not is_own(place)]
+        return any(math.prod(shape) > SMALL for shape in shared)
+
     def work(self, graph: Graph) -> Workload:
         totals = [(eqn.outvars[0], self.members[eqn].results[0]) for eqn, *_ in self.totals.values()]
         return workloads.of_stage(graph, self.grid, self.members, self.inputs, [*self.stored, *totals])
@@ -135,7 +141,7 @@ class Division:
 
     def _is_passed(self, atom: Any, place: Place) -> bool:
         """Whether each element can hand its own part of an array from one member to the next."""
-        return isinstance(atom, Var) and self._places.get(atom) == place and (is_own(place) or atom in self._private)
+        return isinstance(atom, Var) and self._places.get(atom) == place and not self._is_end(atom)
 
     def _read_from_memory(self, eqn: JaxprEqn) -> Iterable[Var]:
         if eqn not in self._members:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from jax.extend.core import JaxprEqn, Var
@@ -21,12 +21,15 @@ class Storage:
     """Prices each variable of a graph at the cheaper way to have it in a later kernel.
 
     The price of computing it is that of its equation and of its operands. Each user bears a share of an operand, so
-    that work which many values have in common counts once. Only what it `may_repeat` is computed again.
+    that work which many values have in common counts once. Only what it `may_repeat` is computed again. The graph's
+    inputs are in memory, but for the `unstored`.
     """
 
-    def __init__(self, graph: Graph, may_repeat: Callable[[JaxprEqn], bool] = lambda eqn: True) -> None:
+    def __init__(
+        self, graph: Graph, may_repeat: Callable[[JaxprEqn], bool] = lambda eqn: True, unstored: Iterable[Var] = ()
+    ) -> None:
         self._recomputed: set[Var] = set()
-        prices: dict[Var, float] = {}
+        prices = {var: fusion.cost_of_storing(nbytes(var)) for var in unstored}
 
         def share(var: Var, user: JaxprEqn) -> float:
             price = prices[var] if var in prices else fusion.cost_of_reading(nbytes(var))

@@ -95,7 +95,7 @@ def _run(call: Callable[[], Any], request: _fusion.Request) -> Any:
         raise _CannotTraceError(reason)
     if not compat.is_staging():
         jaxpr = repeats.with_changing_constants_as_arrays(jaxpr)
-    results = _fusion.run(jaxpr, (), request)
+    results = _fusion.run(jaxpr, request)
     return jax.tree.unflatten(found["tree"], merge(found["are_own"], results, found["others"]))
 
 

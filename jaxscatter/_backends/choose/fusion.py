@@ -30,6 +30,8 @@ from jaxscatter._scalarize.arrays import SHORT_AXIS, SMALL
 _READING = 3
 _STORING = 12
 _LOOKING_UP = 12
+# To write and read fewer bytes than this takes about as long as to start a few kernels.
+_LEAST_SAVED_BYTES = 256 << 10
 # Fewer items than this take XLA about as long as it takes to start a row program.
 _LEAST_ITEMS = 1 << 14
 # To keep lowering quick, a region is sought only through a serial operation, or one on this many items.
@@ -127,10 +129,12 @@ def starts_a_kernel(eqn: JaxprEqn) -> bool:
 
     That holds for an index that is rounded from a float, which would otherwise have to be stored for its fraction.
     """
+    return _makes_indices(eqn) or is_slow_in_xla(eqn) or is_a(eqn, Kind.PRODUCT | Kind.FOLD)
+
+
+def _makes_indices(eqn: JaxprEqn) -> bool:
     is_rounding = eqn.primitive.name == "convert_element_type" and is_inexact(aval_of(eqn.invars[0]).dtype)
-    if is_rounding and aval_of(eqn.outvars[0]).dtype.kind in "iu":
-        return True
-    return is_slow_in_xla(eqn) or is_a(eqn, Kind.PRODUCT | Kind.FOLD)
+    return is_rounding and aval_of(eqn.outvars[0]).dtype.kind in "iu"
 
 
 def stored_by_xla(eqn: JaxprEqn) -> Sequence[Any]:
@@ -160,7 +164,20 @@ def gathers_many_narrow_rows(eqn: JaxprEqn, options: Options) -> bool:
     """Whether an equation is a gather that is likely to start a kernel with an element in each lane or thread."""
     if eqn.primitive.name != "gather" or math.prod(eqn.params["slice_sizes"]) >= WIDE_ROW:
         return False
-    return options.implementation is not None or counts.largest(eqn) >= _LEAST_ITEMS
+    return any(has_many_items(atom, options) for atom in (*eqn.invars[1:], *eqn.outvars))
+
+
+def makes_many_indices(eqn: JaxprEqn, options: Options) -> bool:
+    return _makes_indices(eqn) and has_many_items(eqn.outvars[0], options)
+
+
+def has_many_items(atom: Any, options: Options) -> bool:
+    return counts.items(atom) >= (_FEWEST_ELEMENTS["cpu"] if options.implementation else _LEAST_ITEMS)
+
+
+def pays_to_recompute(*, before: int, after: int) -> bool:
+    """Whether to stack fewer bytes in each iteration of a scan. What is computed again may take kernels of its own."""
+    return 2 * after <= before and before - after >= _LEAST_SAVED_BYTES
 
 
 def cost_of_reading(nbytes: int) -> float:

@@ -95,8 +95,16 @@ def stays_outside(eqn: JaxprEqn) -> bool:
     return bool(eqn.effects) or not are_arrays or compat.is_annotated(eqn) or jaxprs.has_foreign(eqn)
 
 
-def enclosed(jaxpr: Any, request: Request, is_apart: Callable[[JaxprEqn], bool]) -> Any:
-    """The jaxpr with each run of equations as one call, apart from some. Their own jaxprs get the same in turn."""
+def enclosed(
+    jaxpr: Any,
+    request: Request,
+    is_apart: Callable[[JaxprEqn], bool],
+    is_alone: Callable[[JaxprEqn], bool] = lambda eqn: False,
+) -> Any:
+    """The jaxpr with each run of equations as one call, apart from some.
+
+    Of those, one that `is_alone` is a call by itself. The jaxprs of the others get the same in turn.
+    """
     closed = compat.closed(jaxpr)
     plain = closed.jaxpr
     last_use = {var: number for number, eqn in enumerate(plain.eqns) for var in variables(eqn.invars)}
@@ -108,7 +116,12 @@ def enclosed(jaxpr: Any, request: Request, is_apart: Callable[[JaxprEqn], bool])
         group = list(members)
         end += len(group)
         if apart:
-            eqns += [compat.in_scope(with_enclosed_bodies(eqn, request), _OUTSIDE) for eqn in group]
+            for eqn in group:
+                results = [var for var in eqn.outvars if var in last_use]
+                if not is_alone(eqn):
+                    eqns.append(compat.in_scope(with_enclosed_bodies(eqn, request), _OUTSIDE))
+                elif results:
+                    eqns.append(_as_call(plain, [eqn], results, constants, request))
         elif results := [var for eqn in group for var in eqn.outvars if last_use.get(var, -1) >= end]:
             eqns.append(_as_call(plain, group, results, constants, request))
     changed = plain.replace(eqns=eqns)
