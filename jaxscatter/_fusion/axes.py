@@ -32,6 +32,7 @@ class AxisMap(NamedTuple):
         is_private: whether the results that lack the axis differ among the elements all the same. They follow from a
             vote, so they mean something only within the element's own work.
         needs_position: whether an element must know its coordinates. See `positions.py`.
+        summed: the numbers of a scan's results of which each element has a term. See `sums.py`.
     """
 
     operands: Axes
@@ -40,11 +41,12 @@ class AxisMap(NamedTuple):
     inner: Any = None
     is_private: bool = False
     needs_position: bool = False
+    summed: frozenset[int] = frozenset()
 
     @property
     def ends(self) -> bool:
         """Whether the elements meet here, in a result that lacks the axis."""
-        return self.results.count(None) == len(self.results) and not self.is_private
+        return self.results.count(None) == len(self.results) and not self.is_private and not self.summed
 
 
 def axis_maps(eqn: JaxprEqn) -> list[AxisMap]:
@@ -87,8 +89,15 @@ class Cut(NamedTuple):
         return any(axis_map.needs_position for axis_map in self.axis_maps if axis_map)
 
     @property
+    def summed(self) -> frozenset[int]:
+        return frozenset().union(*(axis_map.summed for axis_map in self.axis_maps if axis_map))
+
+    @property
     def is_valid(self) -> bool:
-        """Whether no two axes of the grid fall on one axis of an array."""
+        """Whether no two axes of the grid fall on one axis of an array, and a sum is over all that its result lacks."""
+        for axis, axis_map in enumerate(self.axis_maps):
+            if any(self.results[i][axis] is None and not (axis_map and i in axis_map.summed) for i in self.summed):
+                return False
         places = (*self.operands, *self.results)
         return all(len(set(place) - {None}) == len(place) - place.count(None) for place in places)
 

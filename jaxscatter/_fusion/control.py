@@ -17,7 +17,7 @@ from jaxscatter._analysis.table import Kind, is_a, traits
 from jaxscatter._core import compat, jaxprs
 from jaxscatter._core.jaxprs import shape_of
 from jaxscatter._core.program import Shape
-from jaxscatter._fusion import axes, positions
+from jaxscatter._fusion import axes, positions, sums
 from jaxscatter._fusion.axes import AxisMap, Cut, Place, with_axes
 from jaxscatter._fusion.inlining import lowered_graph
 
@@ -68,9 +68,10 @@ class AxisMaps:
                 found: dict[Var, int] = {}
                 chosen = self._follow(wiring, found, start, axis)
                 reached |= found.items()
-                if isinstance(chosen, JaxprEqn):
-                    self._note_blocked(eqn, Blocked(length, chosen))
-                elif chosen is not None:
+                summed = _summed(eqn, graphs, chosen) if isinstance(chosen, dict) else chosen
+                if isinstance(summed, JaxprEqn):
+                    self._note_blocked(eqn, Blocked(length, summed))
+                elif isinstance(chosen, dict) and summed is not None:
                     operands = tuple(map(found.get, wiring.operands))
                     results = tuple(map(found.get, wiring.results))
                     size = axes.common_size(eqn, operands, results, *(axis_map.size for axis_map in chosen.values()))
@@ -81,6 +82,7 @@ class AxisMaps:
                         inner=Inner(graphs, chosen, found),
                         is_private=any(map(_steers, chosen.items())),
                         needs_position=any(axis_map.needs_position for axis_map in chosen.values()),
+                        summed=summed,
                     )
 
     def through(self, eqn: JaxprEqn, var: Var, axis: int, chosen: AxisMap | None = None) -> AxisMap | None:
@@ -119,7 +121,9 @@ class AxisMaps:
                 axis_map = self.through(eqn, var, axis, chosen.get(eqn))
                 if axis_map is None and eqn not in chosen:
                     axis_map = next(counted, None)
-                if axis_map is None or (axis_map.ends and not is_a(eqn, Kind.VOTE | Kind.CONTROL)):
+                if axis_map is None or (
+                    axis_map.ends and not (is_a(eqn, Kind.VOTE | Kind.CONTROL) or sums.is_a_sum(eqn))
+                ):
                     return eqn
                 if axis_map is not chosen.get(eqn):
                     chosen[eqn] = axis_map
@@ -131,6 +135,20 @@ class AxisMaps:
         return chosen
 
 
+def _summed(
+    control: JaxprEqn, graphs: Sequence[Graph], axis_maps: Mapping[JaxprEqn, AxisMap]
+) -> frozenset[int] | JaxprEqn:
+    """The results of which each element has a term, or an equation that needs the whole of a sum."""
+    meetings = [eqn for eqn, axis_map in axis_maps.items() if axis_map.summed or (axis_map.ends and sums.is_a_sum(eqn))]
+    if not meetings:
+        return frozenset()
+    if not is_a(control, Kind.SCAN):
+        return meetings[0]
+    (body,) = graphs
+    unfit = (eqn for eqn in meetings if not sums.starts_from_zero(eqn, axis_maps[eqn].summed, body))
+    return next(unfit, None) or sums.of_scan(control, body, axis_maps)
+
+
 def _steers(member: tuple[JaxprEqn, AxisMap]) -> bool:
     eqn, axis_map = member
     return axis_map.is_private or (is_a(eqn, Kind.VOTE) and eqn.params["steers"])
@@ -138,7 +156,13 @@ def _steers(member: tuple[JaxprEqn, AxisMap]) -> bool:
 
 def _joined(first: AxisMap, second: AxisMap) -> AxisMap | None:
     """One axis map for two parts of a loop or a branch. None if they have an array in common."""
-    if first.inner is None or not first.inner.axes.keys().isdisjoint(second.inner.axes):
+    # Terms from one part may be added to a whole sum from the other, so neither may have any.
+    if (
+        first.inner is None
+        or first.summed
+        or second.summed
+        or not first.inner.axes.keys().isdisjoint(second.inner.axes)
+    ):
         return None
     axis_maps = first.inner.axis_maps | second.inner.axis_maps
     for eqn in first.inner.axis_maps.keys() & second.inner.axis_maps.keys():

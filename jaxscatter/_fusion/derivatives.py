@@ -76,7 +76,9 @@ def _is_a_kernels_loop(eqn: JaxprEqn, request: Request) -> bool:
     verdicts = _verdicts(eqn.params[traits(eqn).jaxprs[-1]])
     key = (avals, eqn.params.get("length"), request.options)
     if key not in verdicts:
-        jaxpr = jax.make_jaxpr(lambda *args: jaxprs.rebind(eqn, args))(*avals)
+        # A count of iterations is seldom wanted, and one that the batch shares would keep the loop from a kernel.
+        are_floats = [is_inexact(aval_of(var).dtype) for var in eqn.outvars]
+        jaxpr = jax.make_jaxpr(lambda *args: pick(jaxprs.rebind(eqn, args), are_floats))(*avals)
         verdicts[key] = lowering.takes_all_loops(jaxpr, request.options)
     return verdicts[key]
 

@@ -174,11 +174,12 @@ class _Kernel:
 
     def run(self, values: Mapping[Var, Array]) -> list[Array]:
         stage = self._stage
+        copied = stage.copied
         ids: _Slots = {}
         inputs = [self._input(var, place, values, ids) for var, place in self.inputs]
         # The ids of slices are all good. As guards they spare each read the test.
         guards = tuple((slot,) for slot in range(len(ids)))
-        outputs = [self._stored(var, place) for var, place in stage.stored]
+        outputs = [self._copies(*x) if x[0] in copied else self._output(*x) for x in stage.stored]
         outputs += [self._end(eqn, values, ids) for eqn, *_ in stage.totals.values()]
         starts: list[Any] = [None] * len(stage.stored)
         starts += [self._initial(eqn) for eqn, *_ in stage.totals.values()]
@@ -214,9 +215,8 @@ class _Kernel:
         results = checks.execute(program, operands, _bind)
 
         finished: dict[Var, Array] = {}
-        copies = {var: place.count(None) for var, place in stage.stored}
         for var, x in zip(stage.results, results, strict=True):
-            first_copy = x[(0,) * copies[var]] if copies.get(var) else x
+            first_copy = x[(0,) * copied[var].count(None)] if var in copied else x
             finished[var] = first_copy.reshape(shape_of(var))
         chains = jaxprs.pick(zip(stage.results, outputs, starts, strict=True), are_chained)
         graph = self._context.graph
@@ -230,8 +230,8 @@ class _Kernel:
             dims=axes.split_dims(len(shape), place), shape=self._split(shape, place), dtype=aval_of(var).dtype
         )
 
-    def _stored(self, var: Var, place: Place) -> Output:
-        """A loop may have a result that elements share. Each stores a copy, along leading axes."""
+    def _copies(self, var: Var, place: Place) -> Output:
+        """The output in which each element stores its copy of a shared result, along leading axes."""
         output = self._output(var, place)
         lacking = [axis for axis, found in enumerate(place) if found is None]
         counts = [self._stage.grid[axis] for axis in lacking]

@@ -17,7 +17,7 @@ from jaxscatter._backends.choose import fusion
 from jaxscatter._core import jaxprs
 from jaxscatter._core.jaxprs import aval_of, shape_of, variables
 from jaxscatter._core.program import Along, Shape, grid_axes
-from jaxscatter._fusion import axes, drafts
+from jaxscatter._fusion import axes, drafts, sums
 from jaxscatter._fusion.axes import AxisMap, Cut, with_axes
 from jaxscatter._fusion.context import FuseContext
 from jaxscatter._fusion.records import Cause, Ground
@@ -128,7 +128,8 @@ class Finder:
             if cut is not None:
                 grown[eqn] = cut
                 if cut.is_private:
-                    private.update(jaxprs.omit(eqn.outvars, map(axes.is_own, cut.results)))
+                    are_public = [axes.is_own(x) or number in cut.summed for number, x in enumerate(cut.results)]
+                    private.update(jaxprs.omit(eqn.outvars, are_public))
         return Region(grid=grid, members=grown, private=frozenset(private))
 
     def _joins(self, eqn: JaxprEqn, cut: Cut, grid: Shape) -> bool:
@@ -149,12 +150,14 @@ class Finder:
         if cut.ends and not (can_write_by_ids(context, eqn, cut) or can_total(context, eqn)):
             return Cause(Ground.PRIMITIVE, "its elements meet in an order, or at indices, that a kernel cannot keep")
         shapes = [axes.cut_shape(shape_of(atom), place, grid) for atom, place in with_axes(eqn, cut)]
-        for var, place, shape in zip(eqn.outvars, cut.results, shapes[len(eqn.invars) :], strict=True):
+        if not sums.starts_from_zero(eqn, cut.summed, context.graph):
+            return Cause(Ground.PRIMITIVE, "its elements add to a sum that does not start from zero")
+        for number, (var, place) in enumerate(zip(eqn.outvars, cut.results, strict=True)):
             users = context.graph.users(var)
             if (users or context.graph.is_returned(var)) and not cut.ends and not axes.is_own(place):
                 # Another loop may take it within the kernel, as a gradient's takes the residuals.
                 is_stored = context.graph.is_returned(var) or not all(is_a(user, Kind.LOOP) for user in users)
-                if is_stored and math.prod(shape) > SMALL:
+                if is_stored and number not in cut.summed and math.prod(shapes[len(eqn.invars) + number]) > SMALL:
                     return LARGE_SHARED_RESULT
                 if aval_of(var).sharding.mesh.explicit_axes:
                     return Cause(Ground.PRIMITIVE, "on a mesh, it has a result that all elements share")

@@ -84,9 +84,15 @@ class Stage:
         return sum(map(nbytes, (kept_by_xla & own & made) - ported))
 
     @property
+    def copied(self) -> dict[Var, Place]:
+        """The results of loops that elements share. Each stores a copy, unless it only has a term of a sum."""
+        summed = {eqn.outvars[number] for eqn, cut in self.members.items() for number in cut.summed}
+        return {var: place for var, place in self.stored if not is_own(place) and var not in summed}
+
+    @property
     def stores_large_copies(self) -> bool:
-        shared = [cut_shape(jaxprs.shape_of(var), place, self.grid) for var, place in self.stored if not is_own(place)]
-        return any(math.prod(shape) > SMALL for shape in shared)
+        shapes = [cut_shape(jaxprs.shape_of(var), place, self.grid) for var, place in self.copied.items()]
+        return any(math.prod(shape) > SMALL for shape in shapes)
 
     def work(self, graph: Graph) -> Workload:
         totals = [(eqn.outvars[0], self.members[eqn].results[0]) for eqn, *_ in self.totals.values()]
@@ -141,7 +147,7 @@ class Division:
 
     def _is_passed(self, atom: Any, place: Place) -> bool:
         """Whether each element can hand its own part of an array from one member to the next."""
-        return isinstance(atom, Var) and self._places.get(atom) == place and not self._is_end(atom)
+        return isinstance(atom, Var) and self._places.get(atom) == place and not self._is_total(atom)
 
     def _read_from_memory(self, eqn: JaxprEqn) -> Iterable[Var]:
         if eqn not in self._members:
@@ -181,6 +187,13 @@ class Division:
             level = max(bounds)
             self._levels[eqn] = level
             ready |= dict.fromkeys(eqn.outvars, _PRELUDE if level == _PRELUDE else level + 1)
+
+    def _is_total(self, var: Var) -> bool:
+        """Whether elements meet in the result of a member."""
+        producer = self._graph.producer(var)
+        assert producer is not None
+        cut = self._members[producer]
+        return cut.ends or any(producer.outvars[number] is var for number in cut.summed)
 
     def _is_end(self, var: Var) -> bool:
         producer = self._graph.producer(var)

@@ -246,4 +246,13 @@ def apply(code: Assembly, op: str, *operands: Any) -> Value:
     args = [as_value(code, x, dtype) for x in operands]
     lanes = max(x.lanes for x in (*tests, *args))
     widened = [x.widen(lanes) for x in args]
+    if op in ("div", "rem") and lanes > 1 and dtype.kind in "iu" and dtype.itemsize <= 4 and args[1].name[0] == "%":
+        return _divided_as_floats(op, *widened)
     return OPERATIONS[op](*tests, *widened)
+
+
+def _divided_as_floats(op: str, x: Value, y: Value) -> Value:
+    """No processor divides vectors of integers, unless by a constant. In f64 the quotient of 32 bits is exact."""
+    wide = np.dtype("float64")
+    quotient = (x.convert(wide) / y.convert(wide)).convert(x.dtype)
+    return quotient if op == "div" else x - quotient * y
