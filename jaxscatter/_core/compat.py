@@ -404,9 +404,25 @@ def handed_over(library: Any) -> tuple[ctypes.c_void_p, ctypes.c_void_p]:
     return address, ctypes.cast(ffi.lib.LLVMPY_LLJIT_Dylib_Tracker_Dispose._cfn, ctypes.c_void_p)
 
 
-def dispose_pass_manager(manager: Any) -> None:
-    """llvmlite's own `close` leaks a module pass manager."""
+def run_passes(manager: Any, module: Any, passes: Any) -> None:
+    """Runs a pass manager and frees it, which llvmlite's own `close` does not.
+
+    llvmlite has one lock for all calls. This and `emit_object` go round it, so each thread needs its own LLVM context.
+    """
     from llvmlite.binding import ffi
 
+    ffi.lib.LLVMPY_RunNewModulePassManager._cfn(manager, module, passes)
     ffi.lib.LLVMPY_DisposeNewModulePassManger(manager)
     manager.detach()
+
+
+def emit_object(target: Any, module: Any) -> bytes:
+    from llvmlite.binding import ffi
+
+    with ffi.OutputString() as error:
+        buffer = ffi.lib.LLVMPY_TargetMachineEmitToMemory._cfn(target, module, 1, error)
+        if not buffer:
+            raise RuntimeError(str(error))
+    code = ctypes.string_at(ffi.lib.LLVMPY_GetBufferStart(buffer), ffi.lib.LLVMPY_GetBufferSize(buffer))
+    ffi.lib.LLVMPY_DisposeMemoryBuffer(buffer)
+    return code

@@ -21,6 +21,7 @@ from jaxscatter._backends import choose
 from jaxscatter._backends.choose import fusion
 from jaxscatter._backends.choose.compile_time import OVER_BUDGET, Budget
 from jaxscatter._backends.choose.ladder import KERNELS
+from jaxscatter._backends.cpu.runtime import jit
 from jaxscatter._backends.environment import Environment
 from jaxscatter._core import compat, debugging, jaxprs, places
 from jaxscatter._core.program import Options
@@ -91,7 +92,7 @@ def _lower_fused(
     refused: _Results = frozenset()
     for _ in range(_MAX_PLANS):
         try:
-            with compat.lowering_attempt(ctx), notes.tentatively(), _within_budget(jaxpr):
+            with compat.lowering_attempt(ctx), notes.tentatively(), _within_budget(jaxpr), jit.side_by_side():
                 return compat.lower_call(ctx, args, _fused(jaxpr, request, environment, refused), name="fused")
         except _RegionError as error:
             if not fusion.may_fall_back(request.options, environment):

@@ -16,7 +16,7 @@ import pytest
 from llvmlite import binding
 
 import jaxscatter as js
-from jaxscatter._backends.cpu.runtime import jit
+from jaxscatter._backends.cpu.runtime import compiler, jit
 from tests import oracle
 from tests.helpers import ROOT, assert_close, values
 
@@ -35,7 +35,7 @@ def _guarded(like, at_end):
 
 
 def _call_on_guarded_buffers(kernel, aliases, may_be_long=None, shortened=0):
-    code = binding.JITLibraryBuilder().add_object_img(jit.object_code(kernel.source("entry"), kernel.machine))
+    code = binding.JITLibraryBuilder().add_object_img(compiler.object_code(kernel.source("entry"), kernel.machine))
     library = code.add_current_process().export_symbol("entry").link(jit._engine(), uuid.uuid4().hex)
     sizes = np.array([*kernel.sizes, 0], np.int64)
 

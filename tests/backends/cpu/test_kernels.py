@@ -12,7 +12,7 @@ import pytest
 import jaxscatter as js
 from jaxscatter._backends.cpu import machine
 from jaxscatter._backends.cpu.routines import sort
-from jaxscatter._backends.cpu.runtime import jit
+from jaxscatter._backends.cpu.runtime import compiler, jit
 from tests import oracle
 from tests.helpers import assert_close, padded_ids, schedules, values
 
@@ -73,7 +73,7 @@ def test_a_result_that_is_written_past_the_cache(x64, monkeypatch, prefer_schedu
 def test_a_new_size_in_the_same_cache_compiles_nothing(monkeypatch):
     monkeypatch.setattr(machine, "caches", lambda: machine.Caches(own=1 << 30, shared=1 << 30))
     js.segment_sum(jnp.ones((1000, 11)), jnp.zeros(1000, int), 10)
-    monkeypatch.setattr(jit, "object_code", lambda *_: pytest.fail("it compiled a kernel"))
+    monkeypatch.setattr(compiler, "object_code", lambda *_: pytest.fail("it compiled a kernel"))
     assert js.segment_sum(jnp.ones((300_000, 11)), jnp.zeros(300_000, int), 77)[0, 0] == 300_000
 
 
@@ -81,7 +81,7 @@ def _only_compile(monkeypatch, built):
     """Adds the code of each kernel to a list, and links none."""
 
     def register(kernel):
-        built.append(jit.object_code(kernel.source("kernel"), kernel.machine))
+        built.append(compiler.object_code(kernel.source("kernel"), kernel.machine))
         return jit.Loaded(key=0, hold=None)
 
     monkeypatch.setattr(jit, "_register", register)
@@ -154,7 +154,7 @@ def test_kernels_compile_for_other_processors(pretend, monkeypatch, triple, cpu,
 def test_maxima_need_no_branch_or_masked_store_without_avx512(pretend, monkeypatch, function, row):
     zen3 = machine.Machine("x86_64-unknown-linux-gnu", "znver3", "")
     pretend(host=zen3)
-    target = jit._target(zen3)
+    target = compiler.target_of(zen3)
     monkeypatch.setattr(target, "emit_object", target.emit_assembly)
     built = []
     _only_compile(monkeypatch, built)

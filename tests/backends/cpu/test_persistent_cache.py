@@ -26,7 +26,7 @@ _PROCESS = """
 import dataclasses, json, sys, jax, jax.numpy as jnp, numpy as np, jaxscatter as js
 from llvmlite import binding
 from jaxscatter._backends.cpu.runtime import cache
-from jaxscatter._backends.cpu.runtime import jit
+from jaxscatter._backends.cpu.runtime import compiler, jit
 from jaxscatter._backends.cpu import machine
 from jaxscatter._scalarize import element
 
@@ -36,7 +36,7 @@ def count(name, function, applies=lambda *args: True):
         counts[name] += applies(*args)
         return function(*args)
     return counted
-jit.object_code = count("compiled", jit.object_code)
+compiler.object_code = count("compiled", compiler.object_code)
 element.Element = count("built", element.Element, lambda layout, *_: layout.program.row_axes is None)
 
 scale = 0.5

@@ -1,7 +1,9 @@
-"""Compiles kernels with LLVM, and calls them from XLA through the handler."""
+"""Loads kernels, and calls them from XLA through the handler."""
 
 from __future__ import annotations
 
+import contextlib
+import contextvars
 import ctypes
 import functools
 import hashlib
@@ -9,7 +11,8 @@ import importlib.metadata
 import itertools
 import threading
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
@@ -18,14 +21,11 @@ from jax import lax
 from jax.extend import core
 from jax.interpreters import mlir
 
+from jaxscatter._backends.cpu import machine
 from jaxscatter._backends.cpu.llvm.builder import CpuKernel
-from jaxscatter._backends.cpu.machine import Machine
-from jaxscatter._backends.cpu.runtime import cache
+from jaxscatter._backends.cpu.runtime import cache, compiler
 from jaxscatter._core import compat, debugging
 
-# Past this many lines, LLVM's usual passes take too long. A few of them compile twice as fast, and leave straight code
-# as fast as it was, but loops a fifth slower.
-_LONG_KERNEL = 60_000
 # A kernel on an array of more items than this may take a tenth of a second.
 _MANY_ITEMS = 1 << 24
 # XLA runs a program of under 1,000 operations on the caller's thread.
@@ -72,63 +72,14 @@ def load_handler() -> bool:
 
 
 @functools.cache
-def _initialise() -> None:
-    from llvmlite import binding
-
-    binding.initialize_all_targets()
-    binding.initialize_all_asmprinters()
-
-
-@functools.cache
-def _target(machine: Machine) -> Any:
-    from llvmlite import binding
-
-    _initialise()
-    target = binding.Target.from_triple(machine.triple)
-    return target.create_target_machine(cpu=machine.cpu, features=machine.features, opt=2, jit=True)
-
-
-@functools.cache
 def _engine() -> Any:
     """The one linker. Each kernel is a library of its own there, which the handler unloads when nothing needs it."""
     from llvmlite import binding
 
-    _initialise()
+    compiler.initialise()
     engine = binding.create_lljit_compiler()
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(engine))  # Never freed: a kernel may still run while Python exits.
     return engine
-
-
-def _light_passes() -> Any:
-    """The few passes that a long kernel gets. Its scalar code is folded and shared already."""
-    from llvmlite import binding
-
-    manager = binding.create_new_module_pass_manager()
-    manager.add_sroa_pass()
-    manager.add_simplify_cfg_pass()
-    manager.add_aggressive_dce_pass()
-    return manager
-
-
-def object_code(source: str, machine: Machine) -> bytes:
-    from llvmlite import binding
-
-    target = _target(machine)
-    with binding.create_context() as context, binding.parse_assembly(source, context) as module:
-        module.triple = machine.triple
-        module.data_layout = str(target.target_data)
-        module.verify()
-        # The schedules vectorise by hand, so LLVM's own attempts would only take time.
-        tuning = binding.create_pipeline_tuning_options(speed_level=2)
-        tuning.loop_vectorization = False
-        tuning.slp_vectorization = False
-        tuning.loop_interleaving = False
-        with binding.create_pass_builder(target, tuning) as passes:
-            is_long = source.count("\n") > _LONG_KERNEL
-            manager = _light_passes() if is_long else passes.getModulePassManager()
-            manager.run(module, passes)
-            compat.dispose_pass_manager(manager)
-        return target.emit_object(module)
 
 
 def _symbol(key: int) -> str:
@@ -149,24 +100,36 @@ def _key(digest: str) -> int:
 
 
 class Loaded:
-    """Keeps a kernel in memory. A trace and a lowered module have one, and an executable a hold of the handler's."""
+    """Keeps a kernel in memory. A trace and a lowered module have one, and an executable a hold of the handler's.
 
-    def __init__(self, key: int, hold: int) -> None:
+    `hold` gives that of this object. It is called by `finish`, as the kernel may still be compiling until then.
+    """
+
+    def __init__(self, key: int, hold: Callable[[], int]) -> None:
         self.key = key
-        weakref.finalize(self, handler().jaxscatter_release, hold).atexit = False
+        self._hold: Callable[[], int] | None = hold
+
+    def finish(self) -> Loaded:
+        with _lock:
+            if self._hold is not None:
+                weakref.finalize(self, handler().jaxscatter_release, self._hold()).atexit = False
+                self._hold = None
+        return self
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A serialised executable keeps only the key."""
         return int, (self.key,)
 
 
-def _link(key: int, code: bytes) -> Loaded:
+def _link(key: int, code: bytes) -> int:
+    """Gives a hold on a kernel. Another thread may have linked it meanwhile."""
     from llvmlite import binding
 
+    if hold := handler().jaxscatter_hold(key):
+        return hold
     builder = binding.JITLibraryBuilder().add_object_img(code).add_current_process().export_symbol(_symbol(key))
     library = builder.link(_engine(), f"kernel{next(_libraries)}")
-    entry = library[_symbol(key)]
-    return Loaded(key, handler().jaxscatter_register(key, entry, *compat.handed_over(library)))
+    return handler().jaxscatter_register(key, library[_symbol(key)], *compat.handed_over(library))
 
 
 def load(digest: str) -> Loaded | None:
@@ -174,21 +137,65 @@ def load(digest: str) -> Loaded | None:
     key = _key(digest)
     with _lock:
         if hold := handler().jaxscatter_hold(key):
-            return Loaded(key, hold)
+            return Loaded(key, lambda: hold).finish()
         code = cache.read("kernel", digest)
-        return None if code is None else _link(key, code)
+        return None if code is None else Loaded(key, lambda: _link(key, code)).finish()
+
+
+class _Batch(NamedTuple):
+    """The threads that compile for one function, and its kernels by their keys."""
+
+    pool: ThreadPoolExecutor
+    kernels: dict[int, list[Loaded]]
+
+
+_batch: contextvars.ContextVar[_Batch | None] = contextvars.ContextVar("batch", default=None)
+
+
+@contextlib.contextmanager
+def side_by_side() -> Iterator[None]:
+    """Compiles the kernels that are lowered inside it on other threads, and waits for them at its end."""
+    if _batch.get() is not None:
+        yield
+        return
+    with ThreadPoolExecutor(machine.threads()) as pool:
+        batch = _Batch(pool, kernels={})
+        token = _batch.set(batch)
+        try:
+            yield
+        finally:
+            _batch.reset(token)
+        for loaded in itertools.chain.from_iterable(batch.kernels.values()):
+            loaded.finish()
 
 
 def _register(kernel: CpuKernel) -> Loaded:
     """Compiles a kernel unless it can be loaded."""
     digest = digest_of(kernel)
-    with _lock:
-        if loaded := load(digest):
-            return loaded
-        code = object_code(kernel.source(_symbol(_key(digest))), kernel.machine)
+    key = _key(digest)
+    batch = _batch.get()
+    if loaded := load(digest):
+        return loaded
+    if batch and key in batch.kernels:
+        return batch.kernels[key][0]
+    compiled = functools.partial(compiler.object_code, kernel.source(_symbol(key)), kernel.machine)
+    code_of = batch.pool.submit(compiled).result if batch else compiled
+
+    def hold() -> int:
+        code = code_of()
         if cache.is_large_enough(len(code)):
             cache.write("kernel", digest, code)
-        return _link(_key(digest), code)
+        return _link(key, code)
+
+    return _finished_in_time(Loaded(key, hold))
+
+
+def _finished_in_time(loaded: Loaded) -> Loaded:
+    batch = _batch.get()
+    if batch is None:
+        return loaded.finish()
+    batch.kernels.setdefault(loaded.key, []).append(loaded)
+    return loaded
 
 
 # Gives back the results of a call of a kernel, and labels that call. Its parameter keeps the kernel loaded for as long
@@ -200,7 +207,7 @@ _keep_p.def_abstract_eval(lambda *avals, loaded: avals)
 
 
 def _lower_keep(ctx: Any, *arrays: Any, loaded: Loaded) -> Sequence[Any]:
-    ctx.module_context.add_keepalive(loaded)
+    ctx.module_context.add_keepalive(_finished_in_time(loaded))
     label = debugging.label()
     compat.relocate(ctx, arrays[0], str(label), label.traceback)
     return arrays
