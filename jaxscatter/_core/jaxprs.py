@@ -92,6 +92,13 @@ def trace(function: Callable[..., Any], types: Iterable[Any]) -> ClosedJaxpr:
         return jax.make_jaxpr(function)(*map(abstract, types))
 
 
+@contextlib.contextmanager
+def explicit_types() -> Iterator[None]:
+    """For tracing equations again. Their types are settled, whatever the settings were that they were traced under."""
+    with jax.enable_x64(True), jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+        yield
+
+
 @cached
 def trace_scalars(function: Callable[..., Any], *dtypes: Any) -> ClosedJaxpr:
     """Traces one of our own scalar functions, once. The user's settings of JAX do not apply to it."""

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from jax import Array
 from jax.extend.core import JaxprEqn, Var
@@ -34,6 +35,7 @@ class Replacement(NamedTuple):
         reads: the operands that its body takes, and that are no ids or initial values.
         folded: the equations of constants that it computes too.
         times: the cost model's estimates, if that chose it.
+        stores: the results with a row for each element. By default its program tells.
     """
 
     operands: Sequence[Var]
@@ -44,6 +46,7 @@ class Replacement(NamedTuple):
     reads: Sequence[Var] = ()
     folded: Sequence[JaxprEqn] = ()
     times: Times | None = None
+    stores: Sequence[Var] | None = None
 
     @property
     def head(self) -> JaxprEqn:
@@ -86,6 +89,7 @@ class FuseContext:
 
     Attributes:
         build: builds a replacement, or gives the reason why its program cannot be a kernel.
+        guarded: a context in which an error leaves the work for some results to XLA.
         kernels: those that are in the graph.
         refusals: for an equation that was looked at and left, why.
         constants: the small arrays that follow from constants alone, by the `constant_eqns`. They may fold into code.
@@ -97,6 +101,7 @@ class FuseContext:
     axis_maps: AxisMaps
     budget: Budget
     build: Callable[[Replacement], BuiltRegion | Cause]
+    guarded: Callable[[Sequence[Var]], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
     kernels: list[BuiltRegion] = dataclasses.field(default_factory=list)
     refusals: dict[JaxprEqn, Refused] = dataclasses.field(default_factory=dict)
     _drafts: dict[JaxprEqn, drafts.Draft | None] = dataclasses.field(default_factory=dict)

@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.extend.core import JaxprEqn, Var
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Var
 
 from jaxscatter._analysis import counts
 from jaxscatter._analysis.graph import needed_for
 from jaxscatter._analysis.table import Kind, is_a
 from jaxscatter._backends.choose import fusion
+from jaxscatter._backends.choose.compile_time import OVER_BUDGET
 from jaxscatter._backends.choose.timing import Times
 from jaxscatter._core import jaxprs, repeats
 from jaxscatter._core.id_order import index_type
@@ -29,7 +30,7 @@ from jaxscatter._fusion.context import BuiltRegion, FuseContext, Replacement
 from jaxscatter._fusion.positions import COORDINATE
 from jaxscatter._fusion.records import Cause, Ground
 from jaxscatter._fusion.stages import Division, Stage
-from jaxscatter._primitives.passes import checks
+from jaxscatter._primitives.passes import checks, long_bodies
 
 # The ids of a program in the order of their slots, each under a key that tells the same ids again.
 _Slots = dict[Any, tuple[Ids, Array]]
@@ -52,6 +53,7 @@ def is_worth_a_kernel(context: FuseContext, eqn: JaxprEqn) -> bool:
 
 
 class _Judged(NamedTuple):
+    level: int
     stage: Stage
     times: Times
     built: BuiltRegion | None
@@ -59,17 +61,30 @@ class _Judged(NamedTuple):
 
 def _install_best(context: FuseContext, found: Sequence[regions.Region]) -> None:
     """Builds the region with the largest gain. One that loses a stage to a limit is ranked again by what is left."""
-    gains = {number: _gain(context, _worthy(context, region, builds=False)) for number, region in enumerate(found)}
+    plans = [_worthy(context, region, builds=False) for region in found]
+    gains = {number: _gain(context, plan) for number, plan in enumerate(plans)}
     tried = set()
     while gains and gains[best := max(gains, key=gains.__getitem__)] > -math.inf:
         before = context.budget.state()
-        judged = _worthy(context, found[best], builds=True)
+        judged = _worthy(context, found[best], builds=True, dropped=_unaffordable(context, plans[best]))
         gains[best] = _gain(context, judged)
         if judged and (best in tried or gains[best] == max(gains.values())):
             context.install([x.built for x in judged if x.built])
             return
         tried.add(best)
         context.budget.restore(before)
+
+
+def _unaffordable(context: FuseContext, plan: Sequence[_Judged]) -> set[int]:
+    """The levels that the budget for compiling is not spent on, since others gain more for their price."""
+    if len(plan) < 2 or context.request.options.implementation:
+        return set()
+    traced = []
+    for x in plan:
+        with context.guarded(x.stage.results):
+            traced.append(_Kernel(context, x.stage).body())
+    chosen = context.budget.choose(traced, [x.times.gain for x in plan])
+    return {x.level for x in jaxprs.omit(plan, chosen)}
 
 
 def _gain(context: FuseContext, judged: Sequence[_Judged]) -> float:
@@ -81,7 +96,7 @@ def _gain(context: FuseContext, judged: Sequence[_Judged]) -> float:
     return times.xla - sum(x.times.kernel for x in judged)
 
 
-def _worthy(context: FuseContext, region: regions.Region, builds: bool) -> list[_Judged]:
+def _worthy(context: FuseContext, region: regions.Region, builds: bool, dropped: Collection[int] = ()) -> list[_Judged]:
     """The stages that are worth a kernel, and if it `builds` them can be one. The others are left to XLA."""
     division = Division(context, region)
     judged = []
@@ -92,13 +107,15 @@ def _worthy(context: FuseContext, region: regions.Region, builds: bool) -> list[
             outcome: BuiltRegion | Cause | None = Cause(Ground.ESTIMATE, reason) if reason else None
             if stage.stores_large_copies:
                 outcome = regions.LARGE_SHARED_RESULT
+            if level in dropped:
+                outcome = Cause(Ground.LIMIT, OVER_BUDGET)
             if builds and outcome is None:
                 outcome = context.build(_replacement(context, stage, times))
             if isinstance(outcome, Cause):
                 context.refuse(stage.members, outcome, math.prod(stage.grid))
                 stage = None
             else:
-                judged.append(_Judged(stage, times, outcome))
+                judged.append(_Judged(level, stage, times, outcome))
         division.settle(level, stage)
     if division.keeps_private():
         return judged
@@ -118,6 +135,7 @@ def _replacement(context: FuseContext, stage: Stage, times: Times) -> Replacemen
         folded=kernel.constant_eqns,
         saved=stage.saved,
         times=times,
+        stores=[var for var, _ in stage.stored],
     )
 
 
@@ -127,6 +145,7 @@ class _Kernel:
     def __init__(self, context: FuseContext, stage: Stage) -> None:
         self._context = context
         self._stage = stage
+        self._needs_position = any(cut.needs_position for cut in stage.members.values())
         self._folded = [var for var, place in stage.inputs if axes.is_shared(place) and var in context.constants]
         self.constant_eqns, _ = needed_for(self._folded, context.constant_eqns)
         folded = set(self._folded)
@@ -189,10 +208,8 @@ class _Kernel:
             None if x is None or is_chained else jnp.reshape(control.read(values, x), output.shape)
             for x, is_chained, output in zip(starts, are_chained, outputs, strict=True)
         )
-        blocks = [self._block(var, place) for var, place in self.inputs]
-        if any(cut.needs_position for cut in stage.members.values()):
+        if self._needs_position:
             inputs += [(Input((Along(axis),)), lax.iota(COORDINATE, count)) for axis, count in enumerate(stage.grid)]
-            blocks += [jax.ShapeDtypeStruct((), COORDINATE)] * len(stage.grid)
         program = Program(
             name=self._context.request.name,
             grid=stage.grid,
@@ -201,7 +218,7 @@ class _Kernel:
             inputs=tuple(spec for spec, _ in inputs),
             outputs=tuple(output.replace(initial=x is not None) for output, x in zip(outputs, initials, strict=True)),
             guards=guards,
-            body=jaxprs.trace(self._work, blocks),
+            body=self.body(),
             options=self._context.request.options,
             rounds_as_jax=True,
             is_judged=True,
@@ -262,6 +279,12 @@ class _Kernel:
         (output,) = draft.program.outputs
         return output.replace(dims=tuple(By(slots[dim.slot]) if isinstance(dim, By) else None for dim in output.dims))
 
+    def body(self) -> ClosedJaxpr:
+        blocks = [self._block(var, place) for var, place in self.inputs]
+        point = [jax.ShapeDtypeStruct((), COORDINATE)] * len(self._stage.grid) if self._needs_position else []
+        with jaxprs.explicit_types():
+            return jaxprs.trace(self._work, [*blocks, *point])
+
     def _work(self, *blocks: Array) -> list[Array]:
         """One element's work."""
         stage = self._stage
@@ -296,7 +319,11 @@ class _Kernel:
 
 def _bind(program: Program, operands: Operands) -> list[Array]:
     program, operands = bodies.hoisted(program, operands, is_all_ours=True)
-    # The layers of a network, and the iterations of a loop in Python, then share one kernel.
+    return long_bodies.execute(program, operands, _bind_first_like)
+
+
+def _bind_first_like(program: Program, operands: Operands) -> list[Array]:
+    """The layers of a network, and the iterations of a loop in Python, then share one kernel."""
     return bodies.bind(program.replace(body=repeats.first_like(program.body)), operands)
 
 

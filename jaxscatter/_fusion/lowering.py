@@ -12,7 +12,7 @@ from typing import Any
 import jax
 from jax import Array
 from jax.extend import core
-from jax.extend.core import ClosedJaxpr, JaxprEqn
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Var
 from jax.interpreters import mlir
 
 from jaxscatter._analysis import counts, rounding
@@ -125,6 +125,13 @@ def _fused(jaxpr: ClosedJaxpr, request: Request, environment: Environment, refus
     numbers = {var: number for number, eqn in enumerate(graph.eqns) for var in eqn.outvars}
     structure = hash(tuple((eqn.primitive.name, *(var.aval for var in eqn.outvars)) for eqn in graph.eqns))
 
+    @contextlib.contextmanager
+    def guarded(results: Sequence[Var]) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # Whatever broke, XLA can still do the work.
+            raise _RegionError(error, frozenset(numbers[var] for var in results)) from error
+
     def build(replacement: Replacement) -> BuiltRegion | Cause:
         positions = frozenset(numbers[var] for var in replacement.results)
         if not refused.isdisjoint(positions):
@@ -133,12 +140,9 @@ def _fused(jaxpr: ClosedJaxpr, request: Request, environment: Environment, refus
         key = (structure, numbers[head.outvars[0]])
         if request.regions is not None and replacement.saved is not None and key not in request.regions:
             return Cause(Ground.LIMIT, "js.compare left it out")
-        try:
-            with debugging.labelled(request.name, head.source_info.traceback):
-                debugging.dump("region", lambda: _as_jaxpr(jaxpr, replacement))
-                return _build(request, environment, replacement, positions, key)
-        except Exception as error:  # Whatever broke, XLA can still do the work.
-            raise _RegionError(error, positions) from error
+        with guarded(replacement.results), debugging.labelled(request.name, head.source_info.traceback):
+            debugging.dump("region", lambda: _as_jaxpr(jaxpr, replacement))
+            return _build(request, environment, replacement, positions, key)
 
     context = FuseContext(
         graph=graph,
@@ -147,6 +151,7 @@ def _fused(jaxpr: ClosedJaxpr, request: Request, environment: Environment, refus
         axis_maps=AxisMaps(environment.platform),
         budget=_budget.get() or Budget(jaxpr),
         build=build,
+        guarded=guarded,
     )
     if request.twins is not None:
         same_bits.enforce(context)
@@ -205,21 +210,15 @@ def _build(
             return [sharded_as(x, var.aval) for x, var in zip(results, replacement.results, strict=True)]
         return results
 
-    # Every type is explicit by now, whatever the settings were that it was traced under.
-    with jax.enable_x64(True), jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+    with jaxprs.explicit_types():
         jaxpr = jax.make_jaxpr(function)(*avals) if is_on_mesh else jaxprs.trace(function, avals)
-        # Any program before the last only prepares its operands.
-        *_, bound = (eqn for eqn in jaxpr.eqns if eqn.primitive is program_p)
-        program = bound.params["program"]
-        types = program.operands([atom.aval for atom in bound.invars])
-        is_optional = program.is_judged and request.options.implementation is None
-        budget = _budget.get() if is_optional else None
-        if budget and not budget.affords(program.body):
-            return Cause(Ground.LIMIT, OVER_BUDGET)
-        if choice := choose.why_no_kernel(program, types, environment):
-            return Cause(Ground.LIMIT if choice.refusal else Ground.ESTIMATE, choice.reason)
-        if budget:
-            budget.spend(program.body)
+        # A long body has several programs. Any other before the last only prepares its operands.
+        *earlier, last = (eqn for eqn in jaxpr.eqns if eqn.primitive is program_p)
+        bound = [*(eqn for eqn in earlier if eqn.params["program"].is_judged), last]
+        if cause := _why_no_kernels(bound, request, environment):
+            return cause
+    programs = [eqn.params["program"] for eqn in bound]
+    program = programs[-1]
 
     def describe(steps: Sequence[notes.Step]) -> Fused:
         eqns = dict.fromkeys(replacement.eqns)
@@ -241,14 +240,31 @@ def _build(
     params = {"jaxpr": jaxpr, "describe": describe, "positions": positions}
     invars: list[Any] = list(replacement.operands)
     eqn = replacement.head.replace(primitive=_region_p, invars=invars, outvars=list(replacement.results), params=params)
-    pairs = zip(replacement.results, program.outputs, strict=False)  # The flag of any checks comes last.
+    pairs = zip(replacement.results, program.outputs, strict=True)
+    stores = replacement.stores
     return BuiltRegion(
         eqn=eqn,
         computes=[var for step in (*replacement.eqns, *replacement.folded) for var in step.outvars],
-        signatures=rounding.signatures(program.body.eqns),
+        signatures=rounding.signatures(eqn for piece in programs for eqn in piece.body.eqns),
         reads=replacement.reads,
-        stores=[var for var, output in pairs if not program.accumulates(output)],
+        stores=[var for var, output in pairs if not program.accumulates(output)] if stores is None else stores,
     )
+
+
+def _why_no_kernels(bound: Sequence[JaxprEqn], request: Request, environment: Environment) -> Cause | None:
+    """Why some programs cannot all be kernels. If they can, their price is taken from the budget."""
+    programs = [eqn.params["program"] for eqn in bound]
+    is_optional = programs[-1].is_judged and request.options.implementation is None
+    budget = _budget.get() if is_optional else None
+    if budget and not budget.affords(*(program.body for program in programs)):
+        return Cause(Ground.LIMIT, OVER_BUDGET)
+    for eqn, program in zip(bound, programs, strict=True):
+        if choice := choose.why_no_kernel(program, program.operands([atom.aval for atom in eqn.invars]), environment):
+            return Cause(Ground.LIMIT if choice.refusal else Ground.ESTIMATE, choice.reason)
+    if budget:
+        for program in programs:
+            budget.spend(program.body)
+    return None
 
 
 def _lower_region(ctx: Any, *args: Any, jaxpr: ClosedJaxpr, describe: Any, positions: _Results) -> Sequence[Any]:

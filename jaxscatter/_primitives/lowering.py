@@ -12,7 +12,7 @@ from jax.interpreters import mlir
 
 from jaxscatter._backends import choose
 from jaxscatter._backends.environment import Cards, Environment
-from jaxscatter._core import compat, debugging
+from jaxscatter._core import compat, debugging, jaxprs
 from jaxscatter._core.dtypes import INT64
 from jaxscatter._core.id_order import index_type
 from jaxscatter._core.program import Program
@@ -74,7 +74,7 @@ def lower_by_parts(
         results = sharding.on_each_device(mesh, lambda parts: function(*parts), list(flat), list(specs), spec)
         return list(map(sharded_as, results, ctx.avals_out))
 
-    with jax.enable_x64(True), jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+    with jaxprs.explicit_types():
         if mesh.explicit_axes and not environment.is_partitioned:
             return mlir.lower_fun(on_mesh)(wide_ctx, *args)
         return lower_on_one_device(function, wide_ctx, *args)

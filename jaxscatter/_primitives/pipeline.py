@@ -23,7 +23,7 @@ from jaxscatter._core import debugging, jaxprs, program_tools
 from jaxscatter._core.layout import Layout
 from jaxscatter._core.program import Operands, Program
 from jaxscatter._primitives import notes, sharding
-from jaxscatter._primitives.passes import checks, empty, exact, large_sums, small_tables
+from jaxscatter._primitives.passes import checks, empty, exact, large_sums, long_bodies, small_tables
 from jaxscatter._primitives.primitive import bind
 from jaxscatter._primitives.rewrites import hits, in_two_steps, only, without_xla_twins
 from jaxscatter._scalarize import support
@@ -254,6 +254,12 @@ def _on_each_device(call: Call, operands: Operands, _: Any) -> list[Array]:
     return plan.run(operands, functools.partial(execute, environment=local))
 
 
+def _is_too_long(call: Call) -> list[bool]:
+    program = call.program
+    may_be_a_kernel = choose.may_be_a_kernel(program, call.environment)
+    return [may_be_a_kernel and bool(long_bodies.pieces(program)) and not support.refusal(program.body)]
+
+
 def _flag_errors(call: Call, operands: Operands, _: Any) -> list[Array]:
     assert call.without_equinox is not None
     return checks.execute(call.without_equinox, operands, bind)
@@ -261,6 +267,11 @@ def _flag_errors(call: Call, operands: Operands, _: Any) -> list[Array]:
 
 ON_THE_MESH = (
     Pass(name="replace Equinox's primitives", selects=lambda call: [bool(call.without_equinox)], run=_flag_errors),
+    Pass(
+        name="cut a long body",
+        selects=_is_too_long,
+        run=lambda call, operands, _: long_bodies.execute(call.program, operands, bind),
+    ),
     Pass(
         name="use small tables on all devices",
         selects=_small_tables_for_all_devices,

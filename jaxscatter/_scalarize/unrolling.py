@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
+
+from jax.extend.core import JaxprEqn
 
 from jaxscatter._analysis import counts
 from jaxscatter._analysis.table import Kind, is_a
@@ -45,6 +48,12 @@ def most_items(body: Any) -> int:
 def code_length(body: Any) -> int:
     """Roughly the scalar operations in a body's code."""
     return _length(body, _chosen_items(body))
+
+
+def lengths_within(body: Any, eqns: Iterable[JaxprEqn]) -> list[int]:
+    """The part that each of a body's equations has in its `code_length`."""
+    most = _chosen_items(body)
+    return [sum(length for _, length in counts.code_lengths([eqn], most)) for eqn in eqns]
 
 
 @jaxprs.per_body

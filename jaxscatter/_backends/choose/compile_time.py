@@ -17,9 +17,9 @@ from jaxscatter._scalarize import unrolling
 _LEAST_SECONDS = 5
 OVER_BUDGET = f"its kernel would add over {_LEAST_SECONDS} s, and over half, to the time that compiling takes"
 _XLA_SECONDS_FOR_AN_EQUATION = 2e-3
-_SECONDS_FOR_A_KERNEL = 0.15
-_SECONDS_FOR_AN_OPERATION = 6e-4
-# Beyond this many operations a kernel gets only a few of LLVM's passes.
+_SECONDS_FOR_A_KERNEL = 0.1
+_SECONDS_FOR_AN_OPERATION = 4e-4
+# Beyond this many operations XLA is slower for each too, and by more than is counted here.
 _LONG_KERNEL = 8000
 _SECONDS_IN_A_LONG_KERNEL = 1e-4
 
@@ -50,8 +50,22 @@ class Budget:
         """A kernel spares XLA its equations, and is compiled once however often it occurs."""
         return (0 if _outline(body) in self._paid else _of_kernel(body)) - _of_xla(body.eqns)
 
-    def affords(self, body: Any) -> bool:
-        return self._price(body) <= self._seconds
+    def affords(self, *bodies: Any) -> bool:
+        return sum(map(self._price, bodies)) <= self._seconds
+
+    def choose(self, bodies: Sequence[Any], gains: Sequence[float]) -> list[bool]:
+        """Which of some kernels to take: as many as it affords, by falling gain for their price. Nothing is spent."""
+        before = self.state()
+        worths = [
+            gain / max(self._price(body), _SECONDS_FOR_A_KERNEL) for body, gain in zip(bodies, gains, strict=True)
+        ]
+        chosen = [False] * len(bodies)
+        for number in sorted(range(len(bodies)), key=worths.__getitem__, reverse=True):
+            chosen[number] = self.affords(bodies[number])
+            if chosen[number]:
+                self.spend(bodies[number])
+        self.restore(before)
+        return chosen
 
     def spend(self, body: Any) -> None:
         self._seconds -= self._price(body)

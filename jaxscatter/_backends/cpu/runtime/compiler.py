@@ -44,18 +44,21 @@ def _light_passes() -> Any:
 def object_code(source: str, machine: Machine) -> bytes:
     from llvmlite import binding
 
-    with target_of(machine) as target, binding.create_context() as context:
-        with binding.parse_assembly(source, context) as module:
-            module.triple = machine.triple
-            module.data_layout = str(target.target_data)
-            module.verify()
-            # The schedules vectorise by hand, so LLVM's own attempts would only take time.
-            tuning = binding.create_pipeline_tuning_options(speed_level=2)
-            tuning.loop_vectorization = False
-            tuning.slp_vectorization = False
-            tuning.loop_interleaving = False
-            with binding.create_pass_builder(target, tuning) as passes:
-                is_long = source.count("\n") > _LONG_KERNEL
-                manager = _light_passes() if is_long else passes.getModulePassManager()
-                compat.run_passes(manager, module, passes)
-            return compat.emit_object(target, module)
+    with (
+        target_of(machine) as target,
+        binding.create_context() as context,
+        binding.parse_assembly(source, context) as module,
+    ):
+        module.triple = machine.triple
+        module.data_layout = str(target.target_data)
+        module.verify()
+        # The schedules vectorise by hand, so LLVM's own attempts would only take time.
+        tuning = binding.create_pipeline_tuning_options(speed_level=2)
+        tuning.loop_vectorization = False
+        tuning.slp_vectorization = False
+        tuning.loop_interleaving = False
+        with binding.create_pass_builder(target, tuning) as passes:
+            is_long = source.count("\n") > _LONG_KERNEL
+            manager = _light_passes() if is_long else passes.getModulePassManager()
+            compat.run_passes(manager, module, passes)
+        return compat.emit_object(target, module)
