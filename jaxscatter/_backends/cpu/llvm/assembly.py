@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -61,10 +61,17 @@ def _in_short_blocks(lines: Sequence[str]) -> Iterator[str]:
 
 
 class Assembly:
-    """Collects the lines of one function for one machine."""
+    """Collects the lines of one function for one machine.
+
+    Attributes:
+        outlines: whether to make subroutines of accesses that each lane makes by itself, as they take a hundred lines.
+        outlined: the name of each such subroutine.
+    """
 
     def __init__(self, machine: Machine) -> None:
         self.machine = machine
+        self.outlines = False
+        self.outlined: dict[Hashable, str] = {}
         self._numbers = itertools.count()
         self._globals: dict[str, None] = {}  # A set that keeps its order.
         self._entry: list[str] = []

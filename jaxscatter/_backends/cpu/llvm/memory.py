@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from jaxscatter._backends.cpu.llvm import half_precision
 from jaxscatter._backends.cpu.llvm.pointers import Pointer
 from jaxscatter._backends.cpu.llvm.values import Integer, Value, as_value, join
+from jaxscatter._core.dtypes import INT64
 
 # Blocks are transposed four scalars and four lanes at a time, which every processor does within a 128-bit register.
 _SQUARE = 4
 # Up to this step, lanes are picked out of one wide access.
 _DENSE_STEP = 4
+# One call moves up to this many neighbouring scalars of each lane.
+_OUTLINED_RUN = 16
 
 
 def load(pointer: Pointer, base: Integer, step: Integer, offsets: Sequence[int], lanes: int) -> list[Value]:
@@ -23,6 +26,8 @@ def load(pointer: Pointer, base: Integer, step: Integer, offsets: Sequence[int],
         return [start[offset] for offset in offsets]
     if base_is_shared and step_is_known and max(offsets) - min(offsets) < abs(step) <= _DENSE_STEP:
         return _load_dense(pointer + base, step, offsets, lanes)
+    if pointer.code.outlines:
+        return _load_by_calls(pointer, base, step, offsets, lanes)
     return _load_by_lane(_starts(pointer, base, step, lanes), offsets)
 
 
@@ -38,7 +43,7 @@ def _load_dense(start: Pointer, step: int, offsets: Sequence[int], lanes: int) -
 def _load_by_lane(starts: Sequence[Pointer], offsets: Sequence[int]) -> list[Value]:
     """Loads a few neighbouring scalars of each lane at a time, and transposes them."""
     vectors = {}
-    for first, count in _runs(offsets, len(starts)):
+    for first, count in _runs(offsets, _SQUARE if len(starts) % _SQUARE == 0 else 1):
         rows = [(start + first).load(count) for start in starts]
         if count == 1:
             vectors[first] = join(rows)
@@ -53,11 +58,13 @@ def _load_by_lane(starts: Sequence[Pointer], offsets: Sequence[int]) -> list[Val
 def store(
     pointer: Pointer, base: Integer, step: Integer, offsets: Sequence[int], values: Sequence[Value], lanes: int
 ) -> None:
-    """The inverse of `load`, for a base that all lanes share."""
+    """The inverse of `load`."""
     values = [half_precision.convert(value, pointer.dtype).widen(lanes) for value in values]
     step_is_short = isinstance(step, int) and abs(step) <= _DENSE_STEP
-    if lanes > 1 and step_is_short and list(offsets) == list(range(abs(step))):
+    if lanes > 1 and getattr(base, "lanes", 1) == 1 and step_is_short and list(offsets) == list(range(abs(step))):
         _store_dense(pointer + base, step, values, lanes)
+    elif pointer.code.outlines and lanes > 1:
+        _store_by_calls(pointer, base, step, dict(zip(offsets, values, strict=True)), lanes)
     else:
         _store_by_lane(_starts(pointer, base, step, lanes), offsets, values)
 
@@ -74,7 +81,7 @@ def _store_dense(start: Pointer, step: int, values: Sequence[Value], lanes: int)
 def _store_by_lane(starts: Sequence[Pointer], offsets: Sequence[int], values: Sequence[Value]) -> None:
     """Transposes the vectors of a few neighbouring offsets at a time, and stores the scalars of each lane."""
     vectors = dict(zip(offsets, values, strict=True))
-    for first, count in _runs(offsets, len(starts)):
+    for first, count in _runs(offsets, _SQUARE if len(starts) % _SQUARE == 0 else 1):
         if count == 1:
             for lane, start in enumerate(starts):
                 start[first] = vectors[first].lane(lane)
@@ -84,6 +91,53 @@ def _store_by_lane(starts: Sequence[Pointer], offsets: Sequence[int], values: Se
             row = lane % _SQUARE
             left = lane - row
             start[first] = squares[row].pick(range(left, left + count))
+
+
+def _load_by_calls(pointer: Pointer, base: Integer, step: Integer, offsets: Sequence[int], lanes: int) -> list[Value]:
+    vectors = {}
+    staging = _staging(pointer, lanes)
+    for first, count in _runs(offsets, _OUTLINED_RUN):
+        _call(pointer + first, base, step, staging, count=count, lanes=lanes, stores=False)
+        vectors |= {first + i: (staging + i * lanes).load(lanes) for i in range(count)}
+    return [vectors[offset] for offset in offsets]
+
+
+def _store_by_calls(pointer: Pointer, base: Integer, step: Integer, vectors: Mapping[int, Value], lanes: int) -> None:
+    staging = _staging(pointer, lanes)
+    for first, count in _runs(vectors, _OUTLINED_RUN):
+        for i in range(count):
+            staging[i * lanes] = vectors[first + i]
+        _call(pointer + first, base, step, staging, count=count, lanes=lanes, stores=True)
+
+
+def _staging(pointer: Pointer, lanes: int) -> Pointer:
+    """Where the vectors of a run lie before or after a call."""
+    code = pointer.code
+    nbytes = _OUTLINED_RUN * lanes * pointer.dtype.itemsize
+    if nbytes not in code.outlined:
+        code.outlined[nbytes] = code.at_entry(f"alloca [{nbytes} x i8], align 64")
+    return Pointer(code, code.outlined[nbytes], pointer.dtype)
+
+
+def _call(
+    pointer: Pointer, base: Integer, step: Integer, staging: Pointer, *, count: int, lanes: int, stores: bool
+) -> None:
+    """Moves a run between each lane's block and the staging, by a subroutine that is compiled once."""
+    code = pointer.code
+    numbers = [as_value(code, x).convert(INT64) for x in (base, step)]
+    key = (pointer.dtype, numbers[0].lanes, count, lanes, stores)
+    if key not in code.outlined:
+        blocks, staged = (Pointer(code, code.new_name(), pointer.dtype) for _ in range(2))
+        own = [Value(code, code.new_name(), INT64, x.lanes) for x in numbers]
+        with code.subroutine([f"ptr {blocks.name}", f"ptr noalias {staged.name}", *map(str, own)]) as name:
+            starts = _starts(blocks, *own, lanes)
+            if stores:
+                _store_by_lane(starts, range(count), [(staged + i * lanes).load(lanes) for i in range(count)])
+            else:
+                for i, vector in enumerate(_load_by_lane(starts, range(count))):
+                    staged[i * lanes] = vector
+        code.outlined[key] = name
+    code.line(f"call void {code.outlined[key]}(ptr {pointer.name}, ptr {staging.name}, {', '.join(map(str, numbers))})")
 
 
 def _starts(pointer: Pointer, base: Integer, step: Integer, lanes: int) -> list[Pointer]:
@@ -97,9 +151,8 @@ def _padded(count: int) -> list[int]:
     return [min(i, count - 1) for i in range(_SQUARE)]
 
 
-def _runs(offsets: Sequence[int], lanes: int) -> Iterator[tuple[int, int]]:
-    """The offsets as (first, count) runs of neighbours, none longer than a square's side."""
-    longest = _SQUARE if lanes % _SQUARE == 0 else 1
+def _runs(offsets: Iterable[int], longest: int) -> Iterator[tuple[int, int]]:
+    """The offsets as (first, count) runs of neighbours."""
     left = set(offsets)
     for first in sorted(left):
         if first not in left:

@@ -172,8 +172,7 @@ class Vectorizer:
             if base.lanes == 1:
                 array.pointer[start] = value.widen(lanes)
             else:
-                for lane in range(lanes):
-                    array.pointer[start.lane(lane) + lane] = value.widen(lanes).lane(lane)
+                memory.store(array.pointer, start, step=1, offsets=[0], values=[value], lanes=lanes)
 
     def _written(self, node: Node, args: list[Any], mask: Value | None) -> None:
         """Builds a `put` or a `deposit`."""

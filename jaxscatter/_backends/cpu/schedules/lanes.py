@@ -33,6 +33,8 @@ _NOWHERE = -1
 _SHORT_AXES = 64
 # The values of a body of up to this many operations fit in 32 registers twice over, or nearly.
 _SHORT_LOOP = 256
+# In a body of more operations, the accesses of single lanes would be most of the code.
+_LONG_BODY = 2000
 # What the arrays of all lanes may take of the stack that the handler gives each thread.
 _STACK_BYTES = 1 << 20
 
@@ -122,6 +124,7 @@ def _run_vector(
     found = frame.lookup(point, width)
     streams = Streams(frame, memories, width, is_fresh=kernel.vector(range(width)) >= repeated)
     run = Vectorizer(kernel, frame.buffers, streams)
+    kernel.outlines = frame.element.values.size() > _LONG_BODY
     results = frame.element.split(run(frame.element.values, [*point, *found], width))
     streams.finish()
     lane_axis, _ = plan(frame.layout)
@@ -135,6 +138,7 @@ def _run_vector(
             sinks[number].commit(targets, step, values, repeated)
         else:
             memory.store(frame.outputs[number], targets[0].offset, step, access.block_offsets, values, width)
+    kernel.outlines = False
 
 
 def _vectors(frame: Frame, first: Value, end: Value, sinks: Sequence[_Sink]) -> Iterator[Integer]:
