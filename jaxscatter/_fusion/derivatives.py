@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -12,7 +12,7 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn, Var
 from jax.interpreters import ad
 
 from jaxscatter._analysis.graph import Graph, dependents
-from jaxscatter._analysis.table import Kind, callee, holds, is_a, traits
+from jaxscatter._analysis.table import Kind, callee, holds, is_a
 from jaxscatter._backends.choose import fusion
 from jaxscatter._backends.xla import flow
 from jaxscatter._core import jaxprs
@@ -21,7 +21,7 @@ from jaxscatter._core.jaxprs import aval_of, merge, omit, pick
 from jaxscatter._core.program import Options
 from jaxscatter._frontend.tracing import call
 from jaxscatter._frontend.tracing.call import Request, fuse_p
-from jaxscatter._fusion import lowering, residuals
+from jaxscatter._fusion import forecast, residuals
 from jaxscatter._fusion.inlining import plain_call
 from jaxscatter._primitives.derivatives.autodiff import Flags
 from jaxscatter._primitives.primitive import is_given, jvp_of, zero_tangent
@@ -72,21 +72,9 @@ def _is_a_kernels_loop(eqn: JaxprEqn, request: Request) -> bool:
     """Whether an equation is a loop that each element will run in a kernel, or a custom derivative round such loops."""
     if not is_a(eqn, Kind.LOOP) and not (is_a(eqn, Kind.CUSTOM_DERIVATIVE) and holds(callee(eqn), Kind.LOOP)):
         return False
-    avals = tuple(atom.aval for atom in eqn.invars)
-    verdicts = _verdicts(eqn.params[traits(eqn).jaxprs[-1]])
-    key = (avals, eqn.params.get("length"), request.options)
-    if key not in verdicts:
-        # A count of iterations is seldom wanted, and one that the batch shares would keep the loop from a kernel.
-        are_floats = [is_inexact(aval_of(var).dtype) for var in eqn.outvars]
-        jaxpr = jax.make_jaxpr(lambda *args: pick(jaxprs.rebind(eqn, args), are_floats))(*avals)
-        verdicts[key] = lowering.takes_all_loops(jaxpr, request.options)
-    return verdicts[key]
-
-
-@jaxprs.per_body
-def _verdicts(body: Any) -> dict[Hashable, bool]:
-    """What `_is_a_kernels_loop` has found for the equations with this body."""
-    return {}
+    # A count of iterations is seldom wanted, and one that the batch shares would keep the loop from a kernel.
+    are_floats = tuple(is_inexact(aval_of(var).dtype) for var in eqn.outvars)
+    return forecast.elements_of_loops(eqn, are_floats, request.options) > 0
 
 
 @jaxprs.per_body
@@ -142,8 +130,8 @@ def _linearised(jaxpr: ClosedJaxpr, moving: Flags, options: Options) -> _Lineari
     results, changes = jaxprs.split(graph.outputs, len(are_floats))
     changes = list(pick(changes, are_nonzero))
     recomputes = any(map(fusion.may_gain, jaxpr.eqns)) and not fusion.has_symbolic_shapes(graph.eqns)
-    storage = residuals.storage_of(graph, options) if recomputes else None
-    stored, read = residuals.boundary(graph, changes, storage, own=dependents(graph.eqns, tangents))
+    is_cheap = residuals.storage_of(graph, options).is_recomputed if recomputes else lambda _: False
+    stored, read = residuals.boundary(graph, changes, is_cheap, own=dependents(graph.eqns, tangents))
     reads = tuple(var in read for var in primals)
     return _Linearised(
         forward=graph.jaxpr(primals, [*results, *stored]),

@@ -34,6 +34,8 @@ from jaxscatter._primitives.passes import checks, long_bodies
 
 # The ids of a program in the order of their slots, each under a key that tells the same ids again.
 _Slots = dict[Any, tuple[Ids, Array]]
+# Of two regions that gain about as much, that with more axes has smaller elements and far shorter code.
+_PREFERENCE = 0.03
 _IN_STEP = Cause(Ground.LIMIT, "work that stays XLA's needs its loop to run in step for all elements")
 
 
@@ -47,9 +49,12 @@ def fuse(context: FuseContext) -> None:
             _install_best(context, list(finder.through(seed)))
 
 
-def is_worth_a_kernel(context: FuseContext, eqn: JaxprEqn) -> bool:
-    found = regions.Finder(context).through(eqn)
-    return any(eqn in x.stage.members for region in found for x in _worthy(context, region, builds=False))
+def most_elements(context: FuseContext, eqn: JaxprEqn) -> int:
+    """The largest count of elements with which an equation is worth a kernel, or 0."""
+    stages = (
+        x.stage for region in regions.Finder(context).through(eqn) for x in _worthy(context, region, builds=False)
+    )
+    return max((math.prod(stage.grid) for stage in stages if eqn in stage.members), default=0)
 
 
 class _Judged(NamedTuple):
@@ -89,11 +94,14 @@ def _unaffordable(context: FuseContext, plan: Sequence[_Judged]) -> set[int]:
 
 def _gain(context: FuseContext, judged: Sequence[_Judged]) -> float:
     """The time that some stages of a region save together. XLA would do only once what several of them compute."""
-    if len(judged) <= 1:
-        return judged[0].times.gain if judged else -math.inf
-    whole = Stage.union([x.stage for x in judged], context.graph)
-    times, _ = context.rule.judge(whole.work(context.graph), whole.saved)
-    return times.xla - sum(x.times.kernel for x in judged)
+    if not judged:
+        return -math.inf
+    times = judged[0].times
+    if len(judged) > 1:
+        whole = Stage.union([x.stage for x in judged], context.graph)
+        times, _ = context.rule.judge(whole.work(context.graph), whole.saved)
+    gain = times.xla - sum(x.times.kernel for x in judged)
+    return gain + abs(gain) * _PREFERENCE * (len(judged[0].stage.grid) - 1)
 
 
 def _worthy(context: FuseContext, region: regions.Region, builds: bool, dropped: Collection[int] = ()) -> list[_Judged]:
@@ -229,7 +237,7 @@ class _Kernel:
             inputs=tuple(x for _, x in inputs),
             initials=initials,
         )
-        results = checks.execute(program, operands, _bind)
+        results = checks.execute(program, operands, self._bind)
 
         finished: dict[Var, Array] = {}
         for var, x in zip(stage.results, results, strict=True):
@@ -240,6 +248,10 @@ class _Kernel:
         for var, output, start in sorted(chains, key=lambda chain: graph.position[graph.producer(chain[0])]):
             finished[var] = output.reduction.on(output.dtype).combine(finished[start], finished[var])
         return list(finished.values())
+
+    def _bind(self, program: Program, operands: Operands) -> list[Array]:
+        program, operands = bodies.hoisted(program, operands, is_all_ours=True)
+        return long_bodies.execute(program, operands, self._context.rule.platform, _bind_first_like)
 
     def _output(self, var: Var, place: Place) -> Output:
         shape = shape_of(var)
@@ -315,11 +327,6 @@ class _Kernel:
             args[0] = jnp.zeros_like(self._block(eqn.invars[0], cut.operands[0]))
         (result,) = control.apply(eqn, cut, self._stage.grid, args)
         return result
-
-
-def _bind(program: Program, operands: Operands) -> list[Array]:
-    program, operands = bodies.hoisted(program, operands, is_all_ours=True)
-    return long_bodies.execute(program, operands, _bind_first_like)
 
 
 def _bind_first_like(program: Program, operands: Operands) -> list[Array]:

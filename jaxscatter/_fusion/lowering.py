@@ -20,11 +20,9 @@ from jaxscatter._analysis.table import Kind, is_a
 from jaxscatter._backends import choose
 from jaxscatter._backends.choose import fusion
 from jaxscatter._backends.choose.compile_time import OVER_BUDGET, Budget
-from jaxscatter._backends.choose.ladder import KERNELS
 from jaxscatter._backends.cpu.runtime import jit
 from jaxscatter._backends.environment import Environment
 from jaxscatter._core import compat, debugging, jaxprs, places
-from jaxscatter._core.program import Options
 from jaxscatter._frontend.tracing.call import ENCLOSING, RegionKey, Request, fuse_p, is_recomputed, with_enclosed_bodies
 from jaxscatter._fusion import causes, kernels, residuals, rows, same_bits
 from jaxscatter._fusion.context import BuiltRegion, FuseContext, Replacement
@@ -168,23 +166,6 @@ def _fused(jaxpr: ClosedJaxpr, request: Request, environment: Environment, refus
         return jaxpr
     graph.reset([with_enclosed_bodies(eqn, request) if is_changed(eqn) else eqn for eqn in graph.eqns])
     return graph.jaxpr()
-
-
-def takes_all_loops(jaxpr: ClosedJaxpr, options: Options) -> bool:
-    """Whether every loop of a jaxpr is expected to be in a kernel, as far as is known before it is lowered."""
-    environment = Environment(platform=jax.default_backend().replace("gpu", "cuda"))
-    if environment.platform not in KERNELS or fusion.has_symbolic_shapes(jaxprs.equations(jaxpr)):
-        return False
-    context = FuseContext(
-        graph=lowered_graph(jaxpr, environment.platform),
-        request=Request(name="", options=options),
-        rule=fusion.CostRule(options, environment),
-        axis_maps=AxisMaps(environment.platform),
-        budget=Budget(jaxpr),
-        build=lambda _: Cause(Ground.LIMIT, "nothing is built while tracing"),
-    )
-    loops = [eqn for eqn in context.graph.eqns if is_a(eqn, Kind.LOOP)]
-    return bool(loops) and all(kernels.is_worth_a_kernel(context, eqn) for eqn in loops)
 
 
 def _as_jaxpr(parent: ClosedJaxpr, replacement: Replacement) -> Any:

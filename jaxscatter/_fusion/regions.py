@@ -62,14 +62,14 @@ class Finder:
         """Each axis alone. Then all long axes, and those but for any one, in the order in which they are stored."""
         axis_maps = self._context.axis_maps(seed)
         yield from ([axis_map] for axis_map in axis_maps)
-        atoms = [*seed.invars, *seed.outvars]
-        largest = max(range(len(atoms)), key=lambda number: (number >= len(seed.invars), counts.items(atoms[number])))
+        scatters = is_a(seed, Kind.SCATTER)
+        largest = max(range(len(seed.outvars)), key=lambda number: counts.items(seed.outvars[number]))
 
         def position(axis_map: AxisMap) -> int:
-            axis = with_axes(seed, axis_map)[largest][1]
+            axis = axis_map.operands[2] if scatters else axis_map.results[largest]
             return -1 if axis is None else axis
 
-        long = sorted((x for x in axis_maps if x.size >= fusion.LONG_AXIS and not x.ends), key=position)
+        long = sorted((x for x in axis_maps if x.size >= fusion.LONG_AXIS and (scatters or not x.ends)), key=position)
         if len(long) > fusion.MOST_GRID_AXES:
             return
         for chosen in (long, *itertools.combinations(long, max(len(long) - 1, 0))):

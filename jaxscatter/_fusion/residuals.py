@@ -1,7 +1,8 @@
 """What the forward pass of a derivative stores for the backward one, and what that computes again.
 
 Under `grad` of a `scan`, JAX stacks every residual of every iteration for a second scan. Many are cheap and far larger
-than what they come from, as the weights and indices of a stencil are. Those are computed again.
+than what they come from, as the weights and indices of a stencil are. Those are computed again. Where the whole
+iteration is the work of a kernel, all of it is, and only the carry is stacked.
 """
 
 from __future__ import annotations
@@ -15,14 +16,14 @@ from jax import Array, lax
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Var
 
 from jaxscatter._analysis.graph import Graph
-from jaxscatter._analysis.table import Kind, is_a
+from jaxscatter._analysis.table import Kind, holds, is_a
 from jaxscatter._backends.choose import fusion
 from jaxscatter._core import compat, jaxprs
 from jaxscatter._core.jaxprs import omit, pick, variables
 from jaxscatter._core.program import Options
 from jaxscatter._frontend.tracing import call
 from jaxscatter._frontend.tracing.call import Request, fuse_p
-from jaxscatter._fusion import same_bits
+from jaxscatter._fusion import forecast, same_bits
 from jaxscatter._fusion.inlining import plain_call
 from jaxscatter._fusion.storage import Storage, nbytes
 
@@ -45,7 +46,7 @@ def storage_of(graph: Graph, options: Options, unstored: Iterable[Var] = ()) -> 
 
 
 def boundary(
-    graph: Graph, wanted: Sequence[Any], storage: Storage | None, own: Iterable[Var] = ()
+    graph: Graph, wanted: Sequence[Any], is_cheap: Callable[[Var], bool], own: Iterable[Var] = ()
 ) -> tuple[list[Var], set[Var]]:
     """What a backward pass must be handed for some values, and all that it reads. It computes its `own` anyway.
 
@@ -57,8 +58,7 @@ def boundary(
     repeated = set()
     for eqn in reversed(graph.eqns):
         results = [var for var in eqn.outvars if var in read]
-        is_again = storage is not None and all(map(storage.is_recomputed, results))
-        if results and (results[0] in own or is_again):
+        if results and (results[0] in own or all(map(is_cheap, results))):
             read |= variables(eqn.invars)
             if results[0] not in own:
                 repeated.add(eqn)
@@ -113,9 +113,16 @@ class _Pair(NamedTuple):
         body = Graph(forward.params["jaxpr"], plain_call)
         constants, carry, rows = jaxprs.split(body.inputs, *compat.scan_counts(forward))
         residuals = pick(body.outputs, are_residuals)
-        stored, read = boundary(body, residuals, storage_of(body, request.options, unstored=carry))
+        before = sum(map(nbytes, residuals))
+        repeats_all = _repeats_all(forward, before, request.options)
+        is_cheap = (
+            functools.partial(_is_bounded, body)
+            if repeats_all
+            else storage_of(body, request.options, carry).is_recomputed
+        )
+        stored, read = boundary(body, residuals, is_cheap)
         stored += [var for var in carry if var in read]
-        if not fusion.pays_to_recompute(before=sum(map(nbytes, residuals)), after=sum(map(nbytes, stored))):
+        if not fusion.pays_to_recompute(before=before, after=sum(map(nbytes, stored)), is_in_kernels=repeats_all):
             return {}
 
         first_body = body.jaxpr(outputs=[*omit(body.outputs, are_residuals), *stored])
@@ -163,6 +170,22 @@ class _Pair(NamedTuple):
             _scan, backward, _as_late_as_possible(traced), (len(constants) + own_constants, carried)
         )
         return _as_call(backward, function, [*constants, *kept, *scanned], backward.outvars, request)
+
+
+def _repeats_all(scan: JaxprEqn, nbytes: int, options: Options) -> bool:
+    """Whether to run whole iterations again, in place of stacking this many bytes for each."""
+    if not fusion.pays_to_repeat(scan, nbytes):
+        return False
+    are_carried = tuple(number < compat.scan_counts(scan)[1] for number in range(len(scan.outvars)))
+    elements = forecast.elements_of_loops(scan, are_carried, options)
+    return elements > 0 and not fusion.fits_an_element(nbytes * scan.params["length"] // elements, forecast.platform())
+
+
+def _is_bounded(graph: Graph, var: Var) -> bool:
+    """Whether the time to compute a variable from its operands is known."""
+    eqn = graph.producer(var)
+    assert eqn is not None
+    return not is_a(eqn, Kind.UNBOUNDED) and not any(holds(x, Kind.UNBOUNDED) for x in jaxprs.inner_jaxprs(eqn))
 
 
 def _as_late_as_possible(jaxpr: ClosedJaxpr) -> ClosedJaxpr:

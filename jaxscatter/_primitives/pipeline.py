@@ -256,8 +256,9 @@ def _on_each_device(call: Call, operands: Operands, _: Any) -> list[Array]:
 
 def _is_too_long(call: Call) -> list[bool]:
     program = call.program
-    may_be_a_kernel = choose.may_be_a_kernel(program, call.environment)
-    return [may_be_a_kernel and bool(long_bodies.pieces(program)) and not support.refusal(program.body)]
+    if not choose.may_be_a_kernel(program, call.environment):
+        return []
+    return [bool(long_bodies.pieces(program, call.environment.platform)) and not support.refusal(program.body)]
 
 
 def _flag_errors(call: Call, operands: Operands, _: Any) -> list[Array]:
@@ -270,7 +271,7 @@ ON_THE_MESH = (
     Pass(
         name="cut a long body",
         selects=_is_too_long,
-        run=lambda call, operands, _: long_bodies.execute(call.program, operands, bind),
+        run=lambda call, operands, _: long_bodies.execute(call.program, operands, call.environment.platform, bind),
     ),
     Pass(
         name="use small tables on all devices",

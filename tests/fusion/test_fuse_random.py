@@ -11,6 +11,10 @@ import numpy as np
 import pytest
 
 import jaxscatter as js
+from jaxscatter._backends import choose
+from jaxscatter._backends.choose import fusion
+from jaxscatter._backends.cpu.schedules import lanes
+from jaxscatter._fusion import regions
 from jaxscatter._transforms.explain import explanation_of
 from tests.conftest import ON_GPU, on_one_kernel_back_end
 from tests.fusion import random_programs
@@ -145,6 +149,28 @@ def assert_same(actual, expected):
 @on_one_kernel_back_end
 @pytest.mark.parametrize("seed", [*QUICK_SEEDS, *(pytest.param(seed, marks=pytest.mark.slow) for seed in SLOW_SEEDS)])
 def test_values_and_derivatives(kernels, problem):
+    assert_same(problem.run(js.fuse), problem.expected)
+
+
+@pytest.fixture
+def as_if_large(monkeypatch):
+    """Does to small programs what only large ones get: grids of several axes, cut bodies and recomputed residuals."""
+    choices = regions.Finder._choices
+
+    def grids_first(finder, seed):
+        found = list(choices(finder, seed))
+        return [axis_maps for axis_maps in found if len(axis_maps) > 1] or found
+
+    monkeypatch.setattr(regions.Finder, "_choices", grids_first)
+    monkeypatch.setattr(fusion, "LONG_AXIS", 2)
+    monkeypatch.setattr(fusion, "fills_lanes", lambda length: True)
+    monkeypatch.setattr(fusion, "pays_to_recompute", lambda **_: True)
+    monkeypatch.setattr(choose, "longest_body", lambda platform: 200)
+    monkeypatch.setattr(lanes, "_LONG_BODY", 0)
+
+
+@pytest.mark.parametrize("seed", [*QUICK_SEEDS[:2], *(pytest.param(x, marks=pytest.mark.slow) for x in SLOW_SEEDS)])
+def test_what_only_large_programs_get(native, as_if_large, clear_caches, problem):
     assert_same(problem.run(js.fuse), problem.expected)
 
 

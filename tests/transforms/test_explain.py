@@ -94,7 +94,7 @@ def test_what_is_left_has_its_cause_and_its_line(function, width, noun, ground, 
 
 def test_a_loop_under_an_outer_derivative_says_so():
     loss = js.fuse(lambda x: lax.fori_loop(0, 9, lambda _, x: jnp.sin(x), x).sum())
-    left = explanation_of(jax.grad(loss), floats(5000, 4)).left
+    left = explanation_of(jax.grad(loss), floats(5, 4)).left
     assert left
     assert all("fuse the derivative" in x.cause.text for x in left)
 

@@ -14,7 +14,7 @@ from jaxscatter._backends.choose.implementations import (
     may_be_a_kernel,
     why_no_kernel,
 )
-from jaxscatter._backends.choose.ladder import PARTITIONED, Choice, card_obstacle, self_test_verdict
+from jaxscatter._backends.choose.ladder import PARTITIONED, Choice, card_obstacle, longest_body, self_test_verdict
 from jaxscatter._backends.choose.schedules import schedule
 from jaxscatter._backends.choose.stock import (
     check_vmap_may_be_stock,
@@ -46,6 +46,7 @@ __all__ = [
     "is_worth_a_grid",
     "kernel_layout",
     "leaves_to_vmap",
+    "longest_body",
     "matrix_obstacle",
     "may_be_a_kernel",
     "needs_order",

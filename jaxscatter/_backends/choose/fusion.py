@@ -32,6 +32,10 @@ _STORING = 12
 _LOOKING_UP = 12
 # To write and read fewer bytes than this takes about as long as to start a few kernels.
 _LEAST_SAVED_BYTES = 256 << 10
+# The residuals of a smaller scan stay in the caches.
+_LEAST_STACKED_BYTES = 4 << 20
+# Half of the memory that a lane or a thread may have.
+_MOST_RESIDUAL_BYTES = {"cpu": 128 << 10, "cuda": 4 << 10}
 # Fewer items than this take XLA about as long as it takes to start a row program.
 _LEAST_ITEMS = 1 << 14
 # To keep lowering quick, a region is sought only through a serial operation, or one on this many items.
@@ -175,9 +179,20 @@ def has_many_items(atom: Any, options: Options) -> bool:
     return counts.items(atom) >= (_FEWEST_ELEMENTS["cpu"] if options.implementation else _LEAST_ITEMS)
 
 
-def pays_to_recompute(*, before: int, after: int) -> bool:
+def pays_to_recompute(*, before: int, after: int, is_in_kernels: bool) -> bool:
     """Whether to stack fewer bytes in each iteration of a scan. What is computed again may take kernels of its own."""
-    return 2 * after <= before and before - after >= _LEAST_SAVED_BYTES
+    return 2 * after <= before and (is_in_kernels or before - after >= _LEAST_SAVED_BYTES)
+
+
+def pays_to_repeat(scan: JaxprEqn, nbytes: int) -> bool:
+    """Whether a kernel runs an iteration of a scan in less time than it takes to stack this many bytes for it."""
+    is_large = nbytes * scan.params["length"] >= _LEAST_STACKED_BYTES
+    return is_large and counts.operations(scan.params["jaxpr"].eqns) <= cost_of_storing(nbytes)
+
+
+def fits_an_element(nbytes: int, platform: str) -> bool:
+    """Whether one kernel can run both passes of a gradient, with this many bytes of residuals for each element."""
+    return nbytes <= _MOST_RESIDUAL_BYTES[platform]
 
 
 def cost_of_reading(nbytes: int) -> float:
@@ -226,8 +241,8 @@ class CostRule:
     def __init__(self, options: Options, environment: Environment) -> None:
         self._is_named = options.implementation is not None
         self._is_reproducible = options.is_reproducible
-        self._platform = environment.platform
-        self.fewest_elements = _FEWEST_ELEMENTS.get("cpu" if self._is_named else self._platform, math.inf)
+        self.platform = environment.platform
+        self.fewest_elements = _FEWEST_ELEMENTS.get("cpu" if self._is_named else self.platform, math.inf)
 
     def is_seed(self, eqn: JaxprEqn) -> bool:
         """Whether to look for a region through an equation. A program of only small arrays is not searched."""
@@ -244,7 +259,7 @@ class CostRule:
 
     def adds_many_in_the_body(self, indices: int) -> bool:
         """Whether an element with this many indices adds at them itself. It would loop over stored ones anyway."""
-        return self._platform == "cpu" and indices > SHORT_AXIS
+        return self.platform == "cpu" and indices > SHORT_AXIS
 
     def suits_a_body(self, part: Member, elements: int) -> bool:
         """Whether an equation may join a region. Large dense products stay XLA's, and tuned programs ours."""
@@ -276,7 +291,7 @@ class CostRule:
 
     def judge(self, work: Workload, saved: int) -> tuple[Times, str | None]:
         """The two estimates for a stage, and why it is better left to XLA and to row programs, if it is."""
-        times = timing.estimate(work, self._platform, has_row_programs=True)
+        times = timing.estimate(work, self.platform, has_row_programs=True)
         kinds = {traits_of(step.name).kind for step in work.block.steps}
         if Kind.PROGRAM in kinds and not saved:
             return times, "it is one of our kernels already"
@@ -305,7 +320,7 @@ class CostRule:
             return None
         if (output.initial or shares_its_array) and math.prod(output.shape) > 4 * items:
             return "XLA updates a few rows of a large array in place"
-        if self._platform != "cpu":
+        if self.platform != "cpu":
             # The gain is in combining the updates of one place, so a batch with a few ids has wide rows too.
             ids = math.prod(program.grid[axis] for axis in program.indexed_axes(id_slots(output.dims)))
             is_narrow_sum = scatters and output.reduction.is_linear and items < WIDE_ROW * ids and not output.overwrites

@@ -12,6 +12,7 @@ import jax
 from jaxscatter._backends.environment import Cards, Environment
 from jaxscatter._backends.gpu import driver, local_memory, self_test_runner
 from jaxscatter._core.program import Options
+from jaxscatter._scalarize.arrays import MAX_OPERATIONS
 from jaxscatter._scalarize.ir import Scope
 from jaxscatter._scalarize.scalars import Unsupported
 
@@ -144,6 +145,11 @@ def _reserve_local_memory(code: Scope, cards: Cards) -> str | None:
     if needed and not all(driver.reserve_local_memory(x.local_hardware_id, needed + _SPARE_BYTES) for x in cards.real):
         return f"the card has no room outside JAX's pool for {needed} bytes of local memory in each thread"
     return None
+
+
+def longest_body(platform: str) -> int:
+    """The estimated length past which a body is cut. The code that is built can be three times as long."""
+    return (_GPU_OPERATIONS if platform == "cuda" else MAX_OPERATIONS) // 3
 
 
 def _too_large_for_a_thread(code: Scope) -> str | None:

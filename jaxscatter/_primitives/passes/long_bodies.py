@@ -15,18 +15,14 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn, Var
 
 from jaxscatter._analysis.graph import Graph, Inlined, dependents
 from jaxscatter._analysis.table import Kind, callee, is_a
+from jaxscatter._backends import choose
 from jaxscatter._core import jaxprs
 from jaxscatter._core.dtypes import HALF_TYPES
 from jaxscatter._core.jaxprs import aval_of, pick, variables
 from jaxscatter._core.program import Input, Operands, Output, Program, along
 from jaxscatter._primitives.rewrites import restrict
 from jaxscatter._scalarize import unrolling
-from jaxscatter._scalarize.arrays import MAX_OPERATIONS
 
-# The code that is built can be three times as long as its estimate.
-_LONGEST = MAX_OPERATIONS // 3
-# A cut is made where the least is live, among the places that leave a piece of at least half of this length.
-_PIECE = _LONGEST // 2
 # No cut stores more than this for one element. A sparse update of a table would be stored as the whole table.
 _MOST_STORED_BYTES = 256 << 10
 
@@ -41,14 +37,15 @@ class Piece(NamedTuple):
     finishes: tuple[bool, ...]
 
 
-def pieces(program: Program) -> Sequence[Piece]:
+def pieces(program: Program, platform: str) -> Sequence[Piece]:
     """Nothing, unless a body is too long and can be cut."""
     if program.row_axes is not None or program.obstacle or not program.grid:
         return ()
-    if not all(isinstance(count, int) for count in program.grid) or unrolling.code_length(program.body) <= _LONGEST:
+    longest = choose.longest_body(platform)
+    if not all(isinstance(count, int) for count in program.grid) or unrolling.code_length(program.body) <= longest:
         return ()
     are_own = tuple(any(spec.dims) or spec.window is not None for spec in program.inputs)
-    return _pieces(program.body, are_own, program.rounds_as_jax)
+    return _pieces(program.body, are_own, program.rounds_as_jax, longest // 2)
 
 
 def _inlined(eqn: JaxprEqn) -> Inlined | None:
@@ -56,7 +53,7 @@ def _inlined(eqn: JaxprEqn) -> Inlined | None:
 
 
 @jaxprs.per_body
-def _pieces(body: ClosedJaxpr, are_own: tuple[bool, ...], rounds_as_jax: bool) -> Sequence[Piece]:
+def _pieces(body: ClosedJaxpr, are_own: tuple[bool, ...], rounds_as_jax: bool, length: int) -> Sequence[Piece]:
     graph = Graph(body, _inlined)
     own = dependents(graph.eqns, pick(graph.inputs, are_own))
     # Each piece repeats the work that the elements share, and the moves of its arguments.
@@ -70,7 +67,7 @@ def _pieces(body: ClosedJaxpr, are_own: tuple[bool, ...], rounds_as_jax: bool) -
     number_of = {var: number for number, eqn in enumerate(eqns) for var in eqn.outvars}
     last_use = {var: number for number, eqn in enumerate(eqns) for var in variables(eqn.invars) if var in number_of}
     lives = [(number_of[var], last, _stored_bytes(var, rounds_as_jax)) for var, last in last_use.items()]
-    cuts = _cuts(unrolling.lengths_within(body, eqns), lives)
+    cuts = _cuts(unrolling.lengths_within(body, eqns), lives, length)
     if not cuts:
         return ()
 
@@ -91,8 +88,11 @@ def _stored_bytes(var: Var, rounds_as_jax: bool) -> int:
     return _MOST_STORED_BYTES + 1 if aval.dtype in HALF_TYPES and not rounds_as_jax else aval.size * aval.dtype.itemsize
 
 
-def _cuts(lengths: Sequence[int], lives: Sequence[tuple[int, int, int]]) -> list[int]:
-    """The equations that start a piece, given the first and the last equation of each value, and its bytes."""
+def _cuts(lengths: Sequence[int], lives: Sequence[tuple[int, int, int]], length: int) -> list[int]:
+    """The equations that start a piece, given the first and the last equation of each value, and its bytes.
+
+    A cut is made where the least is live, among the places that leave a piece of half this `length` or up to all of it.
+    """
     changes = np.zeros(len(lengths) + 1, np.int64)
     for first, last, nbytes in lives:
         changes[first + 1] += nbytes
@@ -100,19 +100,21 @@ def _cuts(lengths: Sequence[int], lives: Sequence[tuple[int, int, int]]) -> list
     live = np.cumsum(changes)[:-1]
     before = np.cumsum([0, *lengths])
     cuts = [0]
-    while before[-1] - before[cuts[-1]] > _PIECE:
+    while before[-1] - before[cuts[-1]] > length:
         piece = before[:-1] - before[cuts[-1]]
-        possible = np.flatnonzero((piece >= _PIECE // 2) & (live <= _MOST_STORED_BYTES))
+        possible = np.flatnonzero((piece >= length // 2) & (live <= _MOST_STORED_BYTES))
         if not possible.size:
             break
-        near = possible[piece[possible] <= max(_PIECE, piece[possible[0]])]
+        near = possible[piece[possible] <= max(length, piece[possible[0]])]
         cuts.append(int(near[np.argmin(live[near])]))
     return cuts[1:]
 
 
-def execute(program: Program, operands: Operands, run: Callable[[Program, Operands], list[Array]]) -> list[Array]:
+def execute(
+    program: Program, operands: Operands, platform: str, run: Callable[[Program, Operands], list[Array]]
+) -> list[Array]:
     """Runs a program, in pieces if it has any."""
-    if not (found := pieces(program)):
+    if not (found := pieces(program, platform)):
         return run(program, operands)
     results: list[Any] = [None] * len(program.outputs)
     specs: list[Input] = list(program.inputs)

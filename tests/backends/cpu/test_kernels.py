@@ -154,8 +154,7 @@ def test_kernels_compile_for_other_processors(pretend, monkeypatch, triple, cpu,
 def test_maxima_need_no_branch_or_masked_store_without_avx512(pretend, monkeypatch, function, row):
     zen3 = machine.Machine("x86_64-unknown-linux-gnu", "znver3", "")
     pretend(host=zen3)
-    target = compiler.target_of(zen3)
-    monkeypatch.setattr(target, "emit_object", target.emit_assembly)
+    monkeypatch.setattr(compiler.compat, "emit_object", lambda target, module: target.emit_assembly(module))
     built = []
     _only_compile(monkeypatch, built)
     jax.jit(lambda x, i: function(x, i, 1000)).lower(Shape((10**5, *row), "f4"), Shape((10**5,), "i4"))
