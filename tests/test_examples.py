@@ -12,6 +12,7 @@ import pytest
 pytest.importorskip("tqdm")  # `./run gpu` collects this module too, and installs nothing.
 pytest.importorskip("matplotlib")
 pytest.importorskip("optax")
+pytest.importorskip("diffrax")
 
 from scipy.ndimage import map_coordinates
 from scipy.spatial import KDTree
@@ -23,6 +24,7 @@ import _molecules
 import dynamics
 import elastic
 import embeddings
+import epidemics
 import gcn
 import hash_grid
 import jaxscatter as js
@@ -43,6 +45,16 @@ def test_quickstart(capsys):
 def test_matching_is_one_kernel_and_finds_the_tracks(native, capsys):
     assert matching.run(frames=200) > 0.98
     assert capsys.readouterr().out.startswith("1 kernel, from 1 fused region.\n")
+
+
+@pytest.mark.slow
+def test_epidemics_finds_the_rates(tmp_path):
+    truth, counts = epidemics.generate(towns=512)
+    fitted = epidemics.fit(counts, steps=200)
+    assert abs(fitted.recovery - truth.recovery) < 0.02
+    assert np.median(np.abs(fitted.contact - truth.contact)) < 0.02
+    epidemics.draw(truth, fitted, counts, tmp_path / "fit.png")
+    assert (tmp_path / "fit.png").stat().st_size > 10_000
 
 
 def test_gcn_is_the_dense_formula(random):

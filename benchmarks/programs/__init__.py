@@ -1,5 +1,5 @@
 """Programs of many kinds, each raced with and without `js.fuse` round it. None is in the fit of the cost model."""
 
-from benchmarks.programs import arrays, games, loops, science, statistics
+from benchmarks.programs import arrays, games, images, loops, science, solvers, statistics
 
-CASES = [case for module in (loops, arrays, games, science, statistics) for case in module.CASES]
+CASES = [case for module in (loops, arrays, images, games, science, solvers, statistics) for case in module.CASES]

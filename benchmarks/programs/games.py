@@ -93,7 +93,29 @@ def matching(frames=4096):
     return fused(jax.vmap(optax.assignment.hungarian_algorithm), normal(frames, 8, 8))
 
 
+def cart_poles(count=512, steps=64):
+    """A policy with one hidden layer of 32 acts in each step, and one key draws the actions of all poles."""
+    import gymnax
+
+    environment, settings = gymnax.make("CartPole-v1")
+    advance = jax.vmap(environment.step, (0, 0, 0, None))
+
+    def run(first, second):
+        def step(carry, key):
+            seen, state = carry
+            of_policy, of_steps = jax.random.split(key)
+            actions = jax.random.categorical(of_policy, jnp.tanh(seen @ first) @ second)
+            seen, state, *_ = advance(jax.random.split(of_steps, count), state, actions, settings)
+            return (seen, state), actions
+
+        start = jax.vmap(environment.reset, (0, None))(jax.random.split(jax.random.key(0), count), settings)
+        return jax.lax.scan(step, start, jax.random.split(jax.random.key(1), steps))[1]
+
+    return fused(run, normal(4, 32), normal(32, 2) / 10)
+
+
 CASES = [
+    Case("fuse: gymnax, 512 rollouts with a policy", cart_poles, cpu=2.5, needs="gymnax"),
     Case("fuse: mctx, search of 256 games", search, cpu=NO_LOSS, needs="mctx"),
     Case("fuse: Optax, Adagrad on a table of 1M rows", recommender, cpu=NO_LOSS, needs="optax"),
     Case("fuse: Optax, 4,096 assignments", matching, cpu=NO_LOSS, needs="optax"),

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -39,7 +41,7 @@ def neurons(cells=40):
     return fused(run, network.get_parameters(), jaxley.step_current(0.5, 3.0, 0.1, 0.025, 5.0))
 
 
-def cosmos(side=64):
+def cosmos(side=64, gradient=False):
     """Three particle-mesh steps."""
     from jaxpm.pm import pm_forces
 
@@ -52,7 +54,8 @@ def cosmos(side=64):
         (_, velocities), _ = lax.scan(step, (positions, jnp.zeros_like(positions)), length=3)
         return velocities
 
-    return fused(run, np.moveaxis(np.indices((side,) * 3, "f4"), 0, -1) + normal(side, side, side, 3))
+    function = jax.grad(lambda positions: (run(positions) ** 2).sum()) if gradient else run
+    return fused(function, np.moveaxis(np.indices((side,) * 3, "f4"), 0, -1) + normal(side, side, side, 3))
 
 
 def tricubic(queries=100_000):
@@ -108,6 +111,7 @@ def series(count=200_000):
 CASES = [
     Case("fuse: Jaxley, 40 neurons", neurons, cpu=NO_LOSS, needs="jaxley"),
     Case("fuse: JaxPM, three steps of 64³ particles", cosmos, cpu=2, needs="jaxpm"),
+    Case("fuse: JaxPM, three steps, gradient", functools.partial(cosmos, gradient=True), cpu=2.5, needs="jaxpm"),
     Case("fuse: interpax, tricubic, 100,000 points", tricubic, cpu=2.5, needs="interpax"),
     Case("fuse: jaxlie, pose graph, gradient", pose_graph, cpu=NO_LOSS, needs="jaxlie"),
     Case("fuse: jaxoplanet, light curve", transit, cpu=NO_LOSS, needs="jaxoplanet"),

@@ -244,8 +244,8 @@ class _Kernel:
             first_copy = x[(0,) * copied[var].count(None)] if var in copied else x
             finished[var] = first_copy.reshape(shape_of(var))
         chains = jaxprs.pick(zip(stage.results, outputs, starts, strict=True), are_chained)
-        graph = self._context.graph
-        for var, output, start in sorted(chains, key=lambda chain: graph.position[graph.producer(chain[0])]):
+        position = self._context.graph.position
+        for var, output, start in sorted(chains, key=lambda chain: position[stage.totals[chain[0]][0]]):
             finished[var] = output.reduction.on(output.dtype).combine(finished[start], finished[var])
         return list(finished.values())
 

@@ -106,7 +106,8 @@ class Finder:
         if chosen is not None and (not is_a(eqn, Kind.CONTROL) or (var, place) in with_axes(eqn, chosen)):
             return None
         earlier = chosen.axis_maps if chosen else [None] * len(place)
-        axis_maps = [self._context.axis_maps.through(eqn, var, *pair) for pair in zip(place, earlier, strict=True)]
+        pairs = zip(place, earlier, strict=True)
+        axis_maps = [self._context.axis_maps.through(eqn, var, axis, old) for axis, old in pairs if axis is not None]
         if None in axis_maps:
             return None
         cut = Cut.of(eqn, axis_maps)

@@ -158,7 +158,7 @@ class _Pair(NamedTuple):
 
         def step(*args: Array) -> list[Array]:
             new_constants, old, new_rows = jaxprs.split(args, len(constants), len(kept))
-            values = dict(zip(residuals, jaxprs.run(again, *new_constants, *new_rows), strict=True))
+            values: dict[Any, Array] = dict(zip(residuals, jaxprs.run(again, *new_constants, *new_rows), strict=True))
             return jaxprs.run(
                 old_body, *jaxprs.merge(is_replaced, map(values.get, pick(backward.invars, is_replaced)), old)
             )

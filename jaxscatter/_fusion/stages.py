@@ -271,12 +271,14 @@ class Division:
             """The place of a total that the body adds to at indices."""
             if not isinstance(atom, Var) or atom not in totals:
                 return None
-            first, *_ = totals[atom]
-            return self._members[first].results[0] if is_a(first, Kind.SCATTER) and first not in self._by_ids else None
+            eqn, *_ = totals[atom]
+            return self._members[eqn].results[0] if is_a(eqn, Kind.SCATTER) and eqn not in self._by_ids else None
 
         def is_spare(var: Any) -> bool:
             return table(var) is not None and len(graph.users(var)) == 1 and not graph.is_returned(var)
 
+        first: Any
+        second: Any
         for eqn in graph.eqns[graph.span(ends).start :] if len(ends) > 1 else ():
             if eqn in ends and is_a(eqn, Kind.SCATTER):
                 first, second = eqn.invars[0], eqn.outvars[0]

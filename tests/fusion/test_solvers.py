@@ -2,6 +2,10 @@
 
 import functools
 
+import pytest
+
+pytest.importorskip("diffrax")  # `./run gpu` collects this module too, and installs nothing.
+
 import diffrax
 import equinox as eqx
 import equinox.internal as eqxi
@@ -10,7 +14,6 @@ import jax.numpy as jnp
 import lineax
 import numpy as np
 import optimistix
-import pytest
 from jax import lax
 
 import jaxscatter as js

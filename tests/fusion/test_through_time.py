@@ -1,4 +1,4 @@
-"""Scans: their residuals, sums and random numbers inside them, and derivatives from outside. The oracle is plain JAX."""
+"""Scans: residuals, sums and random numbers inside them, and derivatives from outside. The oracle is plain JAX."""
 
 import functools
 

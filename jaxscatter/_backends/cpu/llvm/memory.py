@@ -94,7 +94,7 @@ def _store_by_lane(starts: Sequence[Pointer], offsets: Sequence[int], values: Se
 
 
 def _load_by_calls(pointer: Pointer, base: Integer, step: Integer, offsets: Sequence[int], lanes: int) -> list[Value]:
-    vectors = {}
+    vectors: dict[int, Value] = {}
     staging = _staging(pointer, lanes)
     for first, count in _runs(offsets, _OUTLINED_RUN):
         _call(pointer + first, base, step, staging, count=count, lanes=lanes, stores=False)
@@ -130,7 +130,7 @@ def _call(
         blocks, staged = (Pointer(code, code.new_name(), pointer.dtype) for _ in range(2))
         own = [Value(code, code.new_name(), INT64, x.lanes) for x in numbers]
         with code.subroutine([f"ptr {blocks.name}", f"ptr noalias {staged.name}", *map(str, own)]) as name:
-            starts = _starts(blocks, *own, lanes)
+            starts = _starts(blocks, own[0], own[1], lanes)
             if stores:
                 _store_by_lane(starts, range(count), [(staged + i * lanes).load(lanes) for i in range(count)])
             else:
