@@ -20,7 +20,7 @@ from jaxscatter._scalarize import support
 
 _XLA_IS_FAST = Cause(Ground.ESTIMATE, "XLA is as fast on large products")
 _STORED_ANYWAY = Cause(Ground.ESTIMATE, "a kernel has it too, but other work needs its result stored")
-_DIFFERENTIATED = "a derivative from outside js.fuse takes a loop apart; fuse the derivative instead"
+_DIFFERENTIATED = "it is under a derivative from outside js.fuse, and not worth a kernel in both passes"
 
 
 def of_graph(context: FuseContext) -> Iterator[Left]:

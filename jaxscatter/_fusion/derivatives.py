@@ -45,12 +45,12 @@ def _jvp(
     primals: Sequence[Array], tangents: Sequence[Any], *, jaxpr: ClosedJaxpr, request: Request
 ) -> tuple[list[Array], list[Any]]:
     moving = tuple(map(is_given, tangents))
-    if len(jaxpr.eqns) == 1 and _is_a_kernels_loop(jaxpr.eqns[0], request):
-        parts = _linearised_by_repeating(jaxpr, moving)
-    elif any(_holds_a_loop(eqn, request) for eqn in jaxpr.eqns):
-        return jvp_of(functools.partial(jaxprs.run, _with_loops_apart(jaxpr, request)), primals, tangents)
-    else:
-        parts = _linearised(jaxpr, moving, request.options)
+    is_alone = len(jaxpr.eqns) == 1 and _is_a_kernels_loop(jaxpr.eqns[0], request)
+    parts = _linearised_by_repeating(jaxpr, moving, request.options) if is_alone else None
+    if parts is None and any(_holds_a_loop(eqn, request) for eqn in jaxpr.eqns):
+        apart = _with_loops_apart(jaxpr, request, not is_alone)
+        return jvp_of(functools.partial(jaxprs.run, apart), primals, tangents)
+    parts = parts or _linearised(jaxpr, moving, request.options)
     if parts is None:
         with jaxprs.Declined(request.name, "a custom derivative has a side effect").scope():
             return jvp_of(functools.partial(jaxprs.run, jaxpr), primals, tangents)
@@ -78,15 +78,21 @@ def _is_a_kernels_loop(eqn: JaxprEqn, request: Request) -> bool:
 
 
 @jaxprs.per_body
-def _with_loops_apart(jaxpr: ClosedJaxpr, request: Request) -> ClosedJaxpr:
+def _with_loops_apart(jaxpr: ClosedJaxpr, request: Request, may_be_alone: bool) -> ClosedJaxpr:
     """Gives each loop of a kernel a call to itself. Other loops stay outside the calls, and JAX differentiates them."""
-    is_alone = functools.partial(_is_a_kernels_loop, request=request)
+
+    def is_alone(eqn: JaxprEqn) -> bool:
+        return may_be_alone and _is_a_kernels_loop(eqn, request)
+
     return call.enclosed(jaxpr, request, functools.partial(_holds_a_loop, request=request), is_alone)
 
 
 @jaxprs.per_body
-def _linearised_by_repeating(jaxpr: ClosedJaxpr, moving: Flags) -> _Linearised | None:
-    """Stores nothing: the linear part is the whole JVP. An element then keeps its residuals in its own memory."""
+def _linearised_by_repeating(jaxpr: ClosedJaxpr, moving: Flags, options: Options) -> _Linearised | None:
+    """Stores nothing: the linear part is the whole JVP. An element then keeps its residuals in its own memory.
+
+    None if the gradient would not be a kernel too, as XLA would then run the loop once more.
+    """
     count = len(moving)
 
     def linear(*args: Array) -> tuple[Array, ...]:
@@ -102,8 +108,19 @@ def _linearised_by_repeating(jaxpr: ClosedJaxpr, moving: Flags) -> _Linearised |
     own = dependents(traced.eqns, traced.jaxpr.invars[count:])
     are_moved = tuple(isinstance(atom, Var) and atom in own for atom in traced.jaxpr.outvars)
     moved = ClosedJaxpr(traced.jaxpr.replace(outvars=list(pick(traced.jaxpr.outvars, are_moved))), traced.consts)
+    if not _transposes_to_kernels(moved, count, options):
+        return None
     gives = merge(are_floats, are_moved, [False] * len(are_floats))
     return _Linearised(forward=jaxpr, linear=moved, reads=(True,) * count, gives=gives)
+
+
+def _transposes_to_kernels(linear: ClosedJaxpr, primals: int, options: Options) -> bool:
+    are_linear = tuple(number >= primals for number in range(len(linear.in_avals)))
+    try:
+        transposed, _ = _transposed(linear, are_linear, (True,) * len(linear.out_avals))
+    except Exception:  # As for a `while`. Only forward mode is possible then, and a gradient raises this again.
+        return True
+    return forecast.elements_of_all_loops(transposed, options) > 0
 
 
 @jaxprs.per_body

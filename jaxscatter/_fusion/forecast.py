@@ -34,7 +34,7 @@ def elements_of_loops(eqn: JaxprEqn, wanted: tuple[bool, ...], options: Options)
     key = (avals, eqn.params.get("length"), wanted, options)
     if key not in verdicts:
         jaxpr = jax.make_jaxpr(lambda *args: jaxprs.rebind(eqn, args))(*avals)
-        verdicts[key] = _elements(jaxprs.prune(jaxpr, wanted)[0], options)
+        verdicts[key] = elements_of_all_loops(jaxprs.prune(jaxpr, wanted)[0], options)
     return verdicts[key]
 
 
@@ -44,7 +44,8 @@ def _verdicts(body: Any) -> dict[Hashable, int]:
     return {}
 
 
-def _elements(jaxpr: Any, options: Options) -> int:
+def elements_of_all_loops(jaxpr: Any, options: Options) -> int:
+    """The same for all loops of a jaxpr."""
     environment = Environment(platform=platform())
     if environment.platform not in KERNELS or fusion.has_symbolic_shapes(jaxprs.equations(jaxpr)):
         return 0

@@ -54,9 +54,9 @@ class Call:
 
     @functools.cached_property
     def without_equinox(self) -> Program | None:
-        """The program with votes and checks for Equinox's primitives, if it has some and can then be a kernel."""
+        """The program with votes and checks for Equinox's primitives, if kernels then have all that it needs."""
         program = self.program
-        if not equinox.occurs_in(program.body) or not choose.may_be_a_kernel(program, self.environment):
+        if not equinox.occurs_in(program.body):
             return None
         body = equinox.for_one_element(program.body)
         return None if support.refusal(body) else program.replace(body=body)

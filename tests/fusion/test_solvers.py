@@ -59,10 +59,23 @@ def test_each_element_has_its_own_loop(kernels, route):
     assert_close(jit_once(function)(X), jit_once(jax.vmap(halvings))(X))
 
 
+def guarded(x):
+    return halvings(x, guard=lambda x: eqx.error_if(x, x > 1e6, "too large"))
+
+
+def test_a_map_that_runs_as_xla():
+    assert_close(jit_once(js.map(guarded, implementation="xla"))(X), jit_once(jax.vmap(guarded))(X))
+
+
+@pytest.mark.parametrize("route", ["fuse", "vmap"])
+def test_outside_jit(native, route):
+    assert_close(ROUTES[route](guarded)(X), jit_once(jax.vmap(guarded))(X))
+
+
 def test_gpu_kernels(check_kernels, monkeypatch):
     # JAX lowers a callback only for a card that is present, so here the flag clears the results instead.
     monkeypatch.setattr(equinox, "raise_if", lambda failed, _, __, arrays: [jnp.where(failed, 0, x) for x in arrays])
-    function = jax.vmap(functools.partial(halvings, guard=lambda x: eqx.error_if(x, x > 1e6, "too large")))
+    function = jax.vmap(guarded)
     compiled = functools.partial(js.options, implementation="pallas")
     check_kernels(js.fuse(function), X, expected=jit_once(function)(X), compiled=compiled)
 

@@ -75,6 +75,18 @@ def test_further_derivatives_from_outside(native, random, transform):
     assert_same(transform(js.fuse(rollouts)), transform(rollouts), *problem(random))
 
 
+def test_a_loop_whose_gradient_is_no_kernel_runs_once(native, random):
+    """The elements meet in the gradient of the table, at every step."""
+
+    def walks(table, starts):
+        return lax.fori_loop(0, STEPS, lambda _, x: x + table[jnp.floor(x).astype(int)], starts).std()
+
+    args = values(random, 50), values(random, N)
+    left = kept_loops(jax.grad(js.fuse(walks)), *args)
+    assert left and all("derivative from outside" in loop.cause.text for loop in left)
+    assert_same(jax.grad(js.fuse(walks)), jax.grad(walks), *args)
+
+
 def test_gpu_kernels_of_a_gradient(check_kernels, random):
     args = problem(random)
     expected = jit_once(gradient(rollouts))(*args)
@@ -134,6 +146,20 @@ def test_random_numbers_from_one_key(kernels, x64, random, is_partitionable):
         expected_end, expected_bits = jit_once(noisy_walk)(*args)
     assert_close(end, expected_end, 1e-9, scale=1)
     jax.tree.map(np.testing.assert_array_equal, bits, expected_bits)
+
+
+@on_the_cpu
+def test_random_numbers_and_sums_on_a_mesh(native, random):
+    def run(x, key):
+        def step(carry, key):
+            x = jnp.sin(carry[0]) + jax.random.normal(key, x_shape, out_sharding=jax.P("x"))
+            return (x, carry[1] + x.sum()), None
+
+        return lax.scan(step, (x, jnp.float32(0)), jax.random.split(key, STEPS))[0]
+
+    x_shape = (4 * N,)
+    with jax.set_mesh(jax.make_mesh((4,), ("x",), axis_types=(jax.sharding.AxisType.Explicit,))):
+        assert_same(js.fuse(run), run, jax.device_put(values(random, x_shape), jax.P("x")), jax.random.key(0))
 
 
 @slow

@@ -96,7 +96,7 @@ def test_a_loop_under_an_outer_derivative_says_so():
     loss = js.fuse(lambda x: lax.fori_loop(0, 9, lambda _, x: jnp.sin(x), x).sum())
     left = explanation_of(jax.grad(loss), floats(5, 4)).left
     assert left
-    assert all("fuse the derivative" in x.cause.text for x in left)
+    assert all("derivative from outside" in x.cause.text for x in left)
 
 
 def test_a_line_in_a_library_comes_with_the_users(tmp_path):
