@@ -28,6 +28,7 @@ class Part:
         is_own: whether the elements have different parts. Otherwise each has all of the array.
         is_last: whether the elements lie along the array's last axis, so that neighbours lie side by side.
         density: the share of its items that may not be zero.
+        sharers: how many elements have the same own part, as along an axis of the grid that the array lacks.
     """
 
     shape: Shape
@@ -35,6 +36,7 @@ class Part:
     is_own: bool
     is_last: bool = False
     density: float = 1
+    sharers: int = 1
 
     @classmethod
     def of(cls, aval: Any, is_own: bool, shape: Shape | None = None, is_last: bool = False) -> Part:

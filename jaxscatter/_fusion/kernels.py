@@ -46,7 +46,7 @@ def fuse(context: FuseContext) -> None:
     seeds = [eqn for eqn in graph.eqns if context.rule.is_seed(eqn)]
     for seed in sorted(seeds, key=counts.largest, reverse=True):
         if seed in graph.position:
-            _install_best(context, list(finder.through(seed)))
+            _fuse_through(context, list(finder.through(seed)))
 
 
 def most_elements(context: FuseContext, eqn: JaxprEqn) -> int:
@@ -64,20 +64,34 @@ class _Judged(NamedTuple):
     built: BuiltRegion | None
 
 
-def _install_best(context: FuseContext, found: Sequence[regions.Region]) -> None:
+def _fuse_through(context: FuseContext, found: Sequence[regions.Region]) -> None:
+    """Takes the best of some regions. A grid of several axes is tried after the best single axis, if that serves."""
+    planned = [(region, _worthy(context, region, builds=False)) for region in found]
+    single = [(region, plan) for region, plan in planned if len(region.grid) == 1]
+    if single and len(single) < len(planned):
+        _, best = max(single, key=lambda pair: _gain(context, pair[1]))
+        if best and all(fusion.one_axis_serves(x.stage.work(context.graph)) for x in best):
+            if _install_best(context, single):
+                return
+            planned = [(region, plan) for region, plan in planned if len(region.grid) > 1]
+    _install_best(context, planned)
+
+
+def _install_best(context: FuseContext, planned: Sequence[tuple[regions.Region, Sequence[_Judged]]]) -> bool:
     """Builds the region with the largest gain. One that loses a stage to a limit is ranked again by what is left."""
-    plans = [_worthy(context, region, builds=False) for region in found]
-    gains = {number: _gain(context, plan) for number, plan in enumerate(plans)}
+    gains = {number: _gain(context, plan) for number, (_, plan) in enumerate(planned)}
     tried = set()
     while gains and gains[best := max(gains, key=gains.__getitem__)] > -math.inf:
         before = context.budget.state()
-        judged = _worthy(context, found[best], builds=True, dropped=_unaffordable(context, plans[best]))
+        region, plan = planned[best]
+        judged = _worthy(context, region, builds=True, dropped=_unaffordable(context, plan))
         gains[best] = _gain(context, judged)
         if judged and (best in tried or gains[best] == max(gains.values())):
             context.install([x.built for x in judged if x.built])
-            return
+            return True
         tried.add(best)
         context.budget.restore(before)
+    return False
 
 
 def _unaffordable(context: FuseContext, plan: Sequence[_Judged]) -> set[int]:

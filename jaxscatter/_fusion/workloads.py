@@ -38,6 +38,7 @@ class _Parts:
             axis = place[-1]
             is_last = axis is not None and all(side == 1 for side in shape[axis:])
             part = Part.of(atom.aval, axis is not None, shape, is_last)
+            part.sharers = math.prod(count for count, found in zip(self._grid, place, strict=True) if found is None)
             numbers = self._graph.numbers_behind(atom)
             part.density = 1 if numbers is None or not np.ndim(numbers) else workloads.density(numbers)
             self.known[atom, place] = part

@@ -143,7 +143,7 @@ class _Xla:
 
     def _all(self, part: Part, count: float | None = None) -> float:
         """A count for one element's part, by default its items, as one for all elements."""
-        return (part.items if count is None else count) * (self._elements if part.is_own else 1)
+        return (part.items if count is None else count) * (self._elements // part.sharers if part.is_own else 1)
 
     def _bytes(self, part: Part) -> float:
         return self._all(part) * part.itemsize

@@ -24,7 +24,7 @@ from jaxscatter._core import compat, jaxprs
 from jaxscatter._core.dtypes import HALF_TYPES, is_inexact
 from jaxscatter._core.jaxprs import aval_of, shape_of
 from jaxscatter._core.program import Options, Program, Shape, id_slots
-from jaxscatter._scalarize.arrays import SHORT_AXIS, SMALL
+from jaxscatter._scalarize.arrays import MAX_ITEMS, SHORT_AXIS, SMALL
 
 # To read a byte from memory; to write one to fresh memory and read it back; and to read an item at an index.
 _READING = 3
@@ -152,6 +152,16 @@ def stored_by_xla(eqn: JaxprEqn) -> Sequence[Any]:
 def reads_from_memory(eqn: JaxprEqn) -> bool:
     """Whether XLA stores the operands of an equation, where a row program cannot take it in."""
     return not is_a(eqn, Kind.ELEMENTWISE | Kind.MOVE | Kind.REDUCE | Kind.SCATTER | Kind.PROGRAM)
+
+
+def one_axis_serves(work: Workload) -> bool:
+    """Whether the elements along one axis are small, and none waits in a loop for a part of itself.
+
+    More axes would then only move sums from an element's registers to memory.
+    """
+    steps = list(work.block.all_steps())
+    largest = max((part.items for step in steps for part in step.results if part.is_own), default=0)
+    return largest <= MAX_ITEMS and not work.is_open_ended
 
 
 def fills_lanes(length: int) -> bool:
