@@ -20,6 +20,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend import core
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Var
+from jax.interpreters import batching, mlir
 
 from jaxscatter._analysis.graph import Graph, Inlined
 from jaxscatter._analysis.table import Kind, callee, is_a, traits
@@ -45,9 +46,17 @@ def _vote(x: Array, *, reduction: str, steers: bool) -> list[Array]:
     return [_REDUCTIONS[reduction](x)]
 
 
+def _batch_vote(_: Any, args: Sequence[Array], axes: Sequence[int | None], **params: Any) -> tuple[list[Array], Any]:
+    if axes[0] is None:
+        return vote_p.bind(*args, **params), [None]
+    return jax.vmap(functools.partial(_vote, **params), tuple(axes))(*args), [0]
+
+
 # `steers` says that more than a check depends on it.
 vote_p = jaxprs.Defined("jaxscatter_vote", _vote)
 vote_p.def_abstract_eval(lambda x, **_: [jax.core.ShapedArray((), x.dtype)])
+batching.fancy_primitive_batchers[vote_p] = _batch_vote
+mlir.register_lowering(vote_p, mlir.lower_fun(_vote))
 
 
 def raise_if(failed: Array, raises: Callable[..., Any], index: Array, arrays: Sequence[Array]) -> list[Array]:

@@ -30,7 +30,7 @@ def test_straight_code_that_is_cut_into_blocks(random, turns):
 @on_cpu
 def test_a_body_that_is_far_too_long_is_refused_unbuilt(monkeypatch):
     def body(x):
-        for _ in range(200):
+        for _ in range(600):
             x = jnp.sin(x)
         return x
 

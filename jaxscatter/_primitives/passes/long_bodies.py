@@ -23,11 +23,13 @@ from jaxscatter._core.program import Input, Operands, Output, Program, along
 from jaxscatter._primitives.rewrites import restrict
 from jaxscatter._scalarize import unrolling
 
+# A body of more than so many times the longest would compile for minutes. It stays whole, and is refused at once.
+_MOST_LENGTHS = 12
 # No cut stores more than this for one element. A sparse update of a table would be stored as the whole table.
 _MOST_STORED_BYTES = 256 << 10
 
 
-class Piece(NamedTuple):
+class BodyPiece(NamedTuple):
     """A body that takes a program's arguments and all that earlier pieces stored.
 
     It gives those of the program's results that it `finishes`, and then what it stores.
@@ -37,12 +39,14 @@ class Piece(NamedTuple):
     finishes: tuple[bool, ...]
 
 
-def pieces(program: Program, platform: str) -> Sequence[Piece]:
+def pieces(program: Program, platform: str) -> Sequence[BodyPiece]:
     """Nothing, unless a body is too long and can be cut."""
     if program.row_axes is not None or program.obstacle or not program.grid:
         return ()
     longest = choose.longest_body(platform)
-    if not all(isinstance(count, int) for count in program.grid) or unrolling.code_length(program.body) <= longest:
+    if not all(isinstance(count, int) for count in program.grid):
+        return ()
+    if not longest < unrolling.code_length(program.body) <= _MOST_LENGTHS * longest:
         return ()
     are_own = tuple(any(spec.dims) or spec.window is not None for spec in program.inputs)
     return _pieces(program.body, are_own, program.rounds_as_jax, longest // 2)
@@ -53,7 +57,7 @@ def _inlined(eqn: JaxprEqn) -> Inlined | None:
 
 
 @jaxprs.per_body
-def _pieces(body: ClosedJaxpr, are_own: tuple[bool, ...], rounds_as_jax: bool, length: int) -> Sequence[Piece]:
+def _pieces(body: ClosedJaxpr, are_own: tuple[bool, ...], rounds_as_jax: bool, length: int) -> Sequence[BodyPiece]:
     graph = Graph(body, _inlined)
     own = dependents(graph.eqns, pick(graph.inputs, are_own))
     # Each piece repeats the work that the elements share, and the moves of its arguments.
@@ -77,7 +81,9 @@ def _pieces(body: ClosedJaxpr, are_own: tuple[bool, ...], rounds_as_jax: bool, l
     for start, end in itertools.pairwise([0, *cuts, len(eqns)]):
         finishes = tuple(start <= number < end for number in finished_at)
         handed = [var for eqn in eqns[start:end] for var in eqn.outvars if last_use.get(var, 0) >= end]
-        found.append(Piece(graph.jaxpr([*graph.inputs, *stored], [*pick(graph.outputs, finishes), *handed]), finishes))
+        found.append(
+            BodyPiece(graph.jaxpr([*graph.inputs, *stored], [*pick(graph.outputs, finishes), *handed]), finishes)
+        )
         stored += handed
     return found
 
