@@ -16,7 +16,7 @@ from jaxscatter._backends.environment import Environment
 from jaxscatter._core import jaxprs
 from jaxscatter._core.program import Options
 from jaxscatter._frontend.tracing.call import Request
-from jaxscatter._fusion import kernels
+from jaxscatter._fusion import selection
 from jaxscatter._fusion.context import FuseContext
 from jaxscatter._fusion.control import AxisMaps
 from jaxscatter._fusion.inlining import lowered_graph
@@ -58,4 +58,4 @@ def elements_of_all_loops(jaxpr: Any, options: Options) -> int:
         build=lambda _: Cause(Ground.LIMIT, "a forecast builds nothing"),
     )
     loops = [eqn for eqn in context.graph.eqns if is_a(eqn, Kind.LOOP)]
-    return min((kernels.most_elements(context, eqn) for eqn in loops), default=0)
+    return min((selection.most_elements(context, eqn) for eqn in loops), default=0)

@@ -24,7 +24,7 @@ from jaxscatter._backends.cpu.runtime import jit
 from jaxscatter._backends.environment import Environment
 from jaxscatter._core import compat, debugging, jaxprs, places
 from jaxscatter._frontend.tracing.call import ENCLOSING, RegionKey, Request, fuse_p, is_recomputed, with_enclosed_bodies
-from jaxscatter._fusion import causes, kernels, residuals, rows, same_bits
+from jaxscatter._fusion import causes, residuals, rows, same_bits, selection
 from jaxscatter._fusion.context import BuiltRegion, FuseContext, Replacement
 from jaxscatter._fusion.control import AxisMaps
 from jaxscatter._fusion.inlining import lowered_graph
@@ -154,7 +154,7 @@ def _fused(jaxpr: ClosedJaxpr, request: Request, environment: Environment, refus
     if request.twins is not None:
         same_bits.enforce(context)
         return graph.jaxpr()
-    kernels.fuse(context)
+    selection.fuse(context)
     rows.fuse(context)
     same_bits.enforce(context)
     notes.add(lambda: causes.of_graph(context))

@@ -115,11 +115,10 @@ class _Pair(NamedTuple):
         residuals = pick(body.outputs, are_residuals)
         before = sum(map(nbytes, residuals))
         repeats_all = _repeats_all(forward, before, request.options)
-        is_cheap = (
-            functools.partial(_is_bounded, body)
-            if repeats_all
-            else storage_of(body, request.options, carry).is_recomputed
-        )
+        if repeats_all:
+            is_cheap: Callable[[Var], bool] = functools.partial(_is_bounded, body)
+        else:
+            is_cheap = storage_of(body, request.options, unstored=carry).is_recomputed
         stored, read = boundary(body, residuals, is_cheap)
         stored += [var for var in carry if var in read]
         if not fusion.pays_to_recompute(before=before, after=sum(map(nbytes, stored)), is_in_kernels=repeats_all):
@@ -159,16 +158,14 @@ class _Pair(NamedTuple):
         def step(*args: Array) -> list[Array]:
             new_constants, old, new_rows = jaxprs.split(args, len(constants), len(kept))
             values: dict[Any, Array] = dict(zip(residuals, jaxprs.run(again, *new_constants, *new_rows), strict=True))
-            return jaxprs.run(
-                old_body, *jaxprs.merge(is_replaced, map(values.get, pick(backward.invars, is_replaced)), old)
-            )
+            computed = [values[atom] for atom in pick(backward.invars, is_replaced)]
+            return jaxprs.run(old_body, *jaxprs.merge(is_replaced, computed, old))
 
         new_constants, new_rows = jaxprs.split(again.in_avals, len(constants))
         traced = jax.make_jaxpr(step)(*new_constants, *omit(old_body.in_avals, is_replaced), *new_rows)
         own_constants, carried = compat.scan_counts(backward)
-        function = functools.partial(
-            _scan, backward, _as_late_as_possible(traced), (len(constants) + own_constants, carried)
-        )
+        counts = (len(constants) + own_constants, carried)
+        function = functools.partial(_scan, backward, _as_late_as_possible(traced), counts)
         return _as_call(backward, function, [*constants, *kept, *scanned], backward.outvars, request)
 
 
