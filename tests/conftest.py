@@ -184,6 +184,13 @@ def prefer_schedule(monkeypatch):
     return lambda name: monkeypatch.setattr(accumulating.Model, name, lambda self: 0)
 
 
+@pytest.fixture(params=["lanes", "spread"])
+def body_schedule(request, monkeypatch, native):
+    """Runs bodies under each of the CPU's two schedules for them, however many elements there are."""
+    monkeypatch.setattr(timing, "prefers_spread", lambda work: request.param == "spread")
+    return request.param
+
+
 @pytest.fixture
 def clear_caches():
     """Clears JAX's caches before and after a test that patches how kernels are built. Such tests run last.

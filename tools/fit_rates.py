@@ -1,6 +1,7 @@
 """Fits the rates of the cost model on generated bodies, and writes `jaxscatter/_backends/choose/rates.py`.
 
     python -m tools.fit_rates --count 600
+    python -m tools.fit_rates --alone       # the rates for one element, which go to `spread_rates.py`
     python -m tools.fit_rates --check       # the error on the benchmark's programs, which are not in the fit
 
 Run it on a quiet machine. The times stay in `build/times.jsonl`, so after a change to the counts it only fits again.
@@ -25,15 +26,15 @@ from scipy import optimize
 
 from benchmarks import fused, programs, race, table
 from jaxscatter._analysis import workloads
-from jaxscatter._backends.choose import demands, timing
+from jaxscatter._backends.choose import demands, spread_demands, timing
 from jaxscatter._backends.cpu import machine
 from jaxscatter._primitives.primitive import program_p
 from jaxscatter._transforms.explain import explanation_of
-from tools.generated_bodies import Problem, generate
+from tools.generated_bodies import Problem, generate, generate_alone
 
 ROOT = Path(__file__).parents[1]
 TIMES = ROOT / "build/times.jsonl"
-OUTPUT = ROOT / "jaxscatter/_backends/choose/rates.py"
+OUTPUT = ROOT / "jaxscatter/_backends/choose"
 # The time of a call of a program that does nothing is in both measurements, and in neither estimate.
 _OVERHEAD = "overhead"
 
@@ -62,13 +63,13 @@ def work_of(function: Callable[..., Any], args: Sequence[Any]) -> workloads.Work
     return workloads.of_program(program, program.operands([atom.aval for atom in eqn.invars]))
 
 
-def _samples(count: int) -> list[Sample]:
+def _samples(count: int, is_alone: bool) -> list[Sample]:
     TIMES.parent.mkdir(exist_ok=True)
     TIMES.touch()
     known = dict(map(json.loads, TIMES.read_text().splitlines()))
     samples = []
     for seed in range(count):
-        problem = generate(seed)
+        problem = generate_alone(seed) if is_alone else generate(seed)
         if problem.name not in known:
             known[problem.name] = _measure(problem)
             with TIMES.open("a") as file:
@@ -78,7 +79,8 @@ def _samples(count: int) -> list[Sample]:
         if known[problem.name]:
             work = work_of(problem.ours, problem.args)
             hardware = timing.hardware()
-            counts = demands.of_xla(work, hardware, counts_shared=True), demands.of_cpu_kernel(work, hardware)
+            of_kernel = spread_demands.of_kernel if is_alone else demands.of_cpu_kernel
+            counts = demands.of_xla(work, hardware, counts_shared=True), of_kernel(work, hardware)
             samples.append(Sample(problem.name, counts, known[problem.name]))
     return samples
 
@@ -167,12 +169,13 @@ def _check() -> None:
 def main(_: Sequence[str]) -> None:
     if flags.FLAGS.check:
         return _check()
-    samples = _samples(flags.FLAGS.count)
+    samples = _samples(flags.FLAGS.count, flags.FLAGS.alone)
     _report(samples)
-    OUTPUT.write_text(_source(_fit_both(samples)))
+    (OUTPUT / ("spread_rates.py" if flags.FLAGS.alone else "rates.py")).write_text(_source(_fit_both(samples)))
 
 
 if __name__ == "__main__":
     flags.DEFINE_integer("count", 600, "How many bodies to fit on.", lower_bound=100)
+    flags.DEFINE_boolean("alone", False, "Fit on the work of one element.")
     flags.DEFINE_boolean("check", False, "Fit nothing, and compare the estimates with the times of real programs.")
     app.run(main)

@@ -184,6 +184,45 @@ STEPS: dict[Step, tuple[int, float]] = {
     convolve: (1024, 0.5),
     branch: (4096, 0.5),
 }
+
+
+def transposed(x: Array, _: Context) -> Array:
+    return _back(x, 0.5 * _matrix(x) + 0.25 * _matrix(x).T)
+
+
+def columns(x: Array, _: Context) -> Array:
+    return _back(x, _matrix(x) - _matrix(x).mean(0) + 0.1 * _matrix(x).max(1, keepdims=True))
+
+
+def best_of_columns(x: Array, _: Context) -> Array:
+    return _back(x, (_matrix(x) + x[: _side(x), None]).argmax(0) / x.size)
+
+
+def attraction(x: Array, _: Context) -> Array:
+    points = x[: x.size // 2 * 2].reshape(-1, 2)
+    offsets = points[:, None] - points
+    return _back(x, points + 0.1 * (offsets * (1 + (offsets**2).sum(-1, keepdims=True)) ** -1.5).mean(1))
+
+
+def diffusion(x: Array, _: Context) -> Array:
+    return x.at[1:-1].add(0.2 * (x[2:] - 2 * x[1:-1] + x[:-2]))
+
+
+def deposit(x: Array, context: Context) -> Array:
+    return (0.5 * x).at[_index(x, context, x.size) % x.size].add(jnp.abs(x) / x.size)
+
+
+# One element also takes these steps, and larger products.
+STEPS_ALONE = STEPS | {
+    own_product: (10**5, 2),
+    own_vector_product: (10**5, 2),
+    transposed: (10**5, 2),
+    columns: (10**5, 2),
+    best_of_columns: (4096, 0.5),
+    attraction: (100, 2),
+    diffusion: (10**5, 1),
+    deposit: (4096, 1.5),
+}
 _WIDTHS = (2, 3, 3, 4, 6, 9, 9, 12, 16, 16, 25, 36, 64, 100, 256, 400, 1024, 4096, 16384)
 _ENDS = ("rows", "rows", "rows", "number", "total", "scatter")
 _LOOPS = (None, None, None, None, "scan", "scan", "while", "shared")
@@ -270,3 +309,37 @@ def generate(seed: int) -> Problem:
     )
     name = f"{elements}×{width}, {'+'.join(step.__name__ for step in chosen)}, {loop}×{length}, {end}"
     return Problem(f"{name}, by column" if is_by_column else name, stock, ours, args)
+
+
+def generate_alone(seed: int) -> Problem:
+    """The work of one element: a long loop of a few steps, or straight code of many."""
+    random = np.random.default_rng(seed)
+    width = int(random.choice(_WIDTHS))
+    loop = (None, "scan", "scan", "scan", "while")[random.integers(5)] if width <= 1024 else "scan"
+    allowed = [step for step, (longest, _) in STEPS_ALONE.items() if width <= longest]
+    odds = np.array([STEPS_ALONE[step][1] for step in allowed])
+    count = random.integers(1, 6) if loop else random.integers(8, 24)
+    chosen = [allowed[i] for i in random.choice(len(allowed), count, p=odds / odds.sum())]
+    length = int(np.clip(10 ** random.uniform(4.5, 5.5) / (width + 30), 8, 2000)) if loop else 1
+
+    def steps(x: Array, context: Context) -> Array:
+        return functools.reduce(lambda x, step: step(x, context), chosen, x)
+
+    def value(x: Array, number: Array, *shared: Array) -> Array:
+        return _looped(steps, loop, length, x, Context(*shared, number, jax.random.key(0)))
+
+    is_gradient = loop == "scan" and seed % 3 == 0 and gamma not in chosen
+    if is_gradient:  # Its residuals must fit in the element's memory.
+        length = max(min(length, 20_000 // width // len(chosen)), 3)
+    stock = jax.grad(lambda *args: (value(*args) ** 2).sum()) if is_gradient else value
+
+    def ours(*args: Array) -> Array:
+        return js.vmap(stock, implementation="native")(*(x[None] for x in args))[0]
+
+    def normal(*shape: int) -> np.ndarray:
+        return random.standard_normal(shape, np.float32)
+
+    weights = normal(width, width) / width if layer in chosen else normal(1)
+    args = (normal(width), np.array(3, np.int32), normal(50, width), weights, normal(int(10 ** random.uniform(1, 3.5))))
+    name = f"one of {width}, {'+'.join(step.__name__ for step in chosen)}, {loop}×{length}"
+    return Problem(f"{name}, gradient" if is_gradient else name, stock, ours, args)

@@ -8,11 +8,14 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from jax import ShapeDtypeStruct
 from jax.extend.core import JaxprEqn, Literal, Var
 
+from jaxscatter._analysis import counts
 from jaxscatter._analysis.graph import dependents
-from jaxscatter._analysis.table import Kind, callee, is_a, traits_of
+from jaxscatter._analysis.table import Kind, Traits, callee, is_a, traits_of
 from jaxscatter._core import compat, jaxprs
+from jaxscatter._core.layout import Access, Layout
 from jaxscatter._core.program import Along, Dims, Operands, Program, Shape, id_slots
 
 # The iterations of a loop whose end is found only as it runs.
@@ -62,7 +65,60 @@ class WorkStep(NamedTuple):
     @property
     def is_open_ended(self) -> bool:
         is_counted = self.name == "while" and counted_iterations(self.params["cond_jaxpr"])
-        return traits_of(self.name).kind in Kind.UNBOUNDED and not is_counted
+        return self.is_a(Kind.UNBOUNDED) and not is_counted
+
+    @property
+    def traits(self) -> Traits:
+        return traits_of(self.name)
+
+    def is_a(self, kind: Kind) -> bool:
+        return self.traits.kind in kind
+
+    @property
+    def subject(self) -> Part:
+        """Its largest array, among the element's own if it has any."""
+        parts = (*self.operands, *self.results)
+        return max(parts, key=lambda part: (part.is_own, part.items), default=Part((), itemsize=4, is_own=False))
+
+    @property
+    def operations(self) -> float:
+        """The simple operations of one element in a step that has no blocks, apart from its accesses at indices."""
+        if not self.traits.cost or not self.results or self.is_a(Kind.LOOKUP):
+            return 0
+        if self.is_a(Kind.PRODUCT):
+            return counts.multiplications(self.name, self.params, *(x.shape for x in (*self.operands, *self.results)))
+        if self.is_a(Kind.PROGRAM):
+            return self._points()
+        if self.is_a(Kind.MATRIX):
+            return self.subject.items * self.operands[0].shape[-1]
+        return self.updates.items if self.is_a(Kind.WRITE) else self.subject.items
+
+    def _points(self) -> int:
+        """One element's points in the grid of a program, whose own lengths may be those of all elements."""
+        program = self.params["program"]
+        arrays = program.operands(self.operands)
+        lengths = dict(enumerate(program.grid))
+        specs = (*program.ids, *program.inputs, *program.outputs)
+        for spec, part in zip(specs, (*arrays.ids, *arrays.inputs, *self.results), strict=True):
+            pairs = zip(spec.dims, part.shape, strict=False)
+            lengths |= {dim.axis: side for dim, side in pairs if isinstance(dim, Along)}
+        return math.prod(lengths.values())
+
+    @property
+    def updates(self) -> Part:
+        return self.operands[2 if self.is_a(Kind.SCATTER) else 1]
+
+    @property
+    def indices(self) -> tuple[int, bool]:
+        """How many indices one element has in a look-up or a write, and whether they are its own."""
+        if self.name in ("dynamic_slice", "dynamic_update_slice"):
+            return 1, any(part.is_own for part in self.operands[1 if self.is_a(Kind.LOOKUP) else 2 :])
+        return math.prod(self.operands[1].shape[:-1]), self.operands[1].is_own
+
+    @property
+    def line(self) -> int:
+        """The length of the axis along which it sorts."""
+        return self.operands[0].shape[self.params["dimension" if self.name == "sort" else "axis"]]
 
 
 class WorkBlock(NamedTuple):
@@ -159,6 +215,21 @@ def of_program(program: Program, operands: Operands) -> Workload:
             steps.append(WorkStep("reduce_sum", {"axes": ()}, [part], [table]))
             results[number] = table
     return Workload(math.prod(program.grid), WorkBlock(steps, results), inputs)
+
+
+def of_layout(layout: Layout) -> Workload:
+    """`of_program`, for a layout. Of the operands, only the positions of the ids and the sizes of the tables count."""
+    program = layout.program
+
+    def ids(dims: Dims, access: Access) -> ShapeDtypeStruct:
+        positions = iter(access.block_shape)
+        return ShapeDtypeStruct([1 if dim else next(positions) for dim in dims], access.dtype)
+
+    operands = Operands(
+        ids=tuple(ids(spec.dims, access) for spec, access in zip(program.ids, layout.ids, strict=True)),
+        inputs=tuple(ShapeDtypeStruct((access.size,), access.dtype) for access in layout.inputs),
+    )
+    return of_program(program, operands)
 
 
 def add_jaxpr(steps: list[WorkStep], jaxpr: Any, arguments: Sequence[Part]) -> list[Part]:

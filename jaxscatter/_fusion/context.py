@@ -21,6 +21,7 @@ from jaxscatter._core.jaxprs import aval_of, variables
 from jaxscatter._frontend.tracing.call import Request
 from jaxscatter._fusion import drafts
 from jaxscatter._fusion.control import AxisMaps
+from jaxscatter._fusion.inlining import lowered_graph
 from jaxscatter._fusion.records import Cause, Ground
 from jaxscatter._fusion.storage import Storage
 from jaxscatter._scalarize.arrays import MAX_ITEMS
@@ -118,6 +119,11 @@ class FuseContext:
     @functools.cached_property
     def storage(self) -> Storage:
         return Storage(self.graph)
+
+    def of_body(self, jaxpr: Any) -> FuseContext:
+        """The context in which the body of a loop or a branch would be fused. It is only for estimates."""
+        graph = lowered_graph(jaxpr, self.rule.platform)
+        return dataclasses.replace(self, graph=graph, kernels=[], refusals={}, _drafts={})
 
     def refuse(self, eqns: Iterable[JaxprEqn], cause: Cause, elements: float) -> None:
         refused = Refused(cause, elements)

@@ -295,6 +295,7 @@ def apply(
     if inner is None and cut and cut.needs_position:
         return positions.apply(eqn, cut, grid, point, args)
     if inner is None:
+        eqn = equinox.with_bodies_for_one_element(eqn) if is_a(eqn, Kind.CONTROL) else eqn
         return axes.apply_cut(eqn, cut, grid, args)
 
     def run(graph: Graph, *inputs: Array) -> list[Array]:

@@ -139,7 +139,7 @@ class StageKernel:
             inputs=tuple(x for _, x in inputs),
             initials=initials,
         )
-        results = checks.execute(program, operands, self._bind)
+        results = checks.execute(program, operands, self._bind if stage.grid else self._bind_as_one_element)
 
         finished: dict[Var, Array] = {}
         for var, x in zip(stage.results, results, strict=True):
@@ -154,6 +154,16 @@ class StageKernel:
     def _bind(self, program: Program, operands: Operands) -> list[Array]:
         program, operands = bodies.hoisted(program, operands, is_all_ours=True)
         return long_bodies.execute(program, operands, self._context.rule.platform, _bind_first_like)
+
+    def _bind_as_one_element(self, program: Program, operands: Operands) -> list[Array]:
+        """Gives a program with no grid an axis of one element, since work that lacks every axis is left to XLA."""
+        program = program.replace(
+            grid=(1,),
+            inputs=tuple(Input((Along(0), *spec.dims)) for spec in program.inputs),
+            outputs=tuple(x.replace(dims=(Along(0), *x.dims), shape=(1, *x.shape)) for x in program.outputs),
+        )
+        results = self._bind(program, operands._replace(inputs=tuple(lax.broadcast(x, (1,)) for x in operands.inputs)))
+        return [lax.squeeze(x, (0,)) for x in results]
 
     def _output(self, var: Var, place: Place) -> Output:
         shape = shape_of(var)

@@ -145,7 +145,7 @@ def _fused(jaxpr: ClosedJaxpr, request: Request, environment: Environment, refus
     context = FuseContext(
         graph=graph,
         request=request,
-        rule=fusion.CostRule(request.options, environment),
+        rule=fusion.CostRule(request.options, environment, request.is_in_loop),
         axis_maps=AxisMaps(environment.platform),
         budget=_budget.get() or Budget(jaxpr),
         build=build,

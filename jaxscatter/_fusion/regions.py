@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -38,10 +38,15 @@ class Region(NamedTuple):
 
 
 class Finder:
-    """Grows regions from a first equation. It finds none twice."""
+    """Grows regions from a first equation. It finds none twice.
 
-    def __init__(self, context: FuseContext) -> None:
+    Args:
+        is_wanted: whether to look for regions with some count of elements.
+    """
+
+    def __init__(self, context: FuseContext, is_wanted: Callable[[int], bool]) -> None:
         self._context = context
+        self._is_wanted = is_wanted
         self._seen: set[Hashable] = set()
         self._supported: dict[JaxprEqn, bool] = {}
 
@@ -51,12 +56,29 @@ class Finder:
             cut = Cut.of(seed, axis_maps)
             grids = [tuple(axis_map.size for axis_map in axis_maps)]
             for grid in grids:
-                is_wanted = _key(seed, cut, grid) not in self._seen and self._context.rule.has_enough(math.prod(grid))
+                is_wanted = _key(seed, cut, grid) not in self._seen and self._is_wanted(math.prod(grid))
                 if is_wanted and cut.is_valid and self._joins(seed, cut, grid):
                     members, coarser = self._grow(seed, cut, grid)
                     self._seen |= {_key(eqn, cut, grid) for eqn, cut in members.items()}
                     grids += sorted(coarser - set(grids), reverse=True) if len(grid) == 1 else []
                     yield self._with_private(grid, members)
+
+    def alone(self, seed: JaxprEqn, joins: Callable[[JaxprEqn], bool]) -> Region | None:
+        """The region of one element: the equations that arrays connect with a first one, as far as they may join."""
+        graph = self._context.graph
+        members = {}
+        pending = [seed]
+        for eqn in pending:
+            if eqn in self._seen:
+                continue
+            self._seen.add(eqn)
+            cut = Cut.of(eqn, [])
+            if self._context.rule.suits_one_element(eqn) and self._joins(eqn, cut, ()) and joins(eqn):
+                members[eqn] = cut
+                pending += filter(None, map(graph.producer, eqn.invars))
+                pending += [user for var in eqn.outvars for user in graph.users(var)]
+        members = dict(sorted(members.items(), key=lambda item: graph.position[item[0]]))
+        return Region(grid=(), members=members, private=frozenset()) if members else None
 
     def _choices(self, seed: JaxprEqn) -> Iterator[Sequence[AxisMap]]:
         """Each axis alone. Then all long axes, and those but for any one, in the order in which they are stored."""

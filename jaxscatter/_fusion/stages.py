@@ -17,7 +17,7 @@ from jaxscatter._analysis.graph import Graph
 from jaxscatter._analysis.table import Kind, is_a
 from jaxscatter._analysis.workloads import Workload
 from jaxscatter._backends.choose import fusion
-from jaxscatter._core import jaxprs
+from jaxscatter._core import compat, jaxprs
 from jaxscatter._core.jaxprs import variables
 from jaxscatter._core.program import Shape
 from jaxscatter._core.reductions import SUM
@@ -113,6 +113,7 @@ class Division:
             for eqn, cut in region.members.items()
             for var, place in zip(eqn.outvars, cut.results, strict=True)
         }
+        self._streamed = {var for eqn in region.members for var in self._long_stacks(eqn) if var not in self._private}
         self._by_ids: set[JaxprEqn] = set()
         self._in_body: dict[JaxprEqn, list[Placed]] = {}
         self._levels: dict[JaxprEqn, int] = {}
@@ -147,7 +148,16 @@ class Division:
 
     def _is_passed(self, atom: Any, place: Place) -> bool:
         """Whether each element can hand its own part of an array from one member to the next."""
-        return isinstance(atom, Var) and self._places.get(atom) == place and not self._is_total(atom)
+        is_members = isinstance(atom, Var) and self._places.get(atom) == place
+        return is_members and not self._is_total(atom) and atom not in self._streamed
+
+    def _long_stacks(self, eqn: JaxprEqn) -> Sequence[Var]:
+        """The stacked results of a scan, if together they are too long for an element's memory."""
+        if not is_a(eqn, Kind.SCAN):
+            return ()
+        stacks = eqn.outvars[compat.scan_counts(eqn)[1] :]
+        own_bytes = sum(nbytes(var) for var in stacks if is_own(self._places[var])) // math.prod(self._grid)
+        return () if fusion.can_hold_stacks(own_bytes, self._context.rule.platform) else stacks
 
     def _read_from_memory(self, eqn: JaxprEqn) -> Iterable[Var]:
         if eqn not in self._members:

@@ -9,14 +9,15 @@ from typing import Any
 import numpy as np
 from jax.extend.core import JaxprEqn, Var
 
-from jaxscatter._analysis import workloads
+from jaxscatter._analysis import equinox, workloads
 from jaxscatter._analysis.graph import Graph
 from jaxscatter._analysis.table import Kind, is_a
 from jaxscatter._analysis.workloads import Part, WorkBlock, Workload, WorkStep
 from jaxscatter._backends.choose.demands import FUSED
+from jaxscatter._core import jaxprs
 from jaxscatter._core.jaxprs import shape_of
 from jaxscatter._core.program import Shape
-from jaxscatter._fusion.axes import Cut, Place, cut_shape
+from jaxscatter._fusion.axes import Cut, Place, cut_shape, is_own, with_axes
 from jaxscatter._fusion.control import InnerCuts
 
 Placed = tuple[Any, Place]
@@ -35,9 +36,9 @@ class _Parts:
             return Part.of(atom.aval, is_own=False)
         if (atom, place) not in self.known:
             shape = cut_shape(shape_of(atom), place, self._grid)
-            axis = place[-1]
+            axis = place[-1] if place else None
             is_last = axis is not None and all(side == 1 for side in shape[axis:])
-            part = Part.of(atom.aval, axis is not None, shape, is_last)
+            part = Part.of(atom.aval, is_own(place[-1:]), shape, is_last)
             part.sharers = math.prod(count for count, found in zip(self._grid, place, strict=True) if found is None)
             numbers = self._graph.numbers_behind(atom)
             part.density = 1 if numbers is None or not np.ndim(numbers) else workloads.density(numbers)
@@ -50,7 +51,8 @@ class _Parts:
         for eqn in eqns:
             cut = cuts.get(eqn)
             if cut is None or not any(cut.axis_maps):
-                results = workloads.add_equation(steps, eqn, [self(atom, nowhere) for atom in eqn.invars])
+                whole = equinox.with_bodies_for_one_element(eqn) if is_a(eqn, Kind.CONTROL) else eqn
+                results = workloads.add_equation(steps, whole, [self(atom, nowhere) for atom in eqn.invars])
                 self.known |= {(var, nowhere): part for var, part in zip(eqn.outvars, results, strict=True)}
                 continue
             operands = list(map(self, eqn.invars, cut.operands))
@@ -87,7 +89,11 @@ def of_stage(
         elements=math.prod(grid),
         block=WorkBlock(parts.steps(members, members), [parts(*placed) for placed in results]),
         inputs=[parts(*placed) for placed in inputs],
-        unstored=[
-            parts(var, place) for var, place in (*inputs, *results) if place[-1] is not None and is_fused_away(var)
-        ],
+        unstored=[parts(var, place) for var, place in (*inputs, *results) if is_own(place[-1:]) and is_fused_away(var)],
     )
+
+
+def of_equation(graph: Graph, grid: Shape, eqn: JaxprEqn, cut: Cut) -> Workload:
+    """The work of one equation that has its operands and its results in memory."""
+    operands, results = jaxprs.split(with_axes(eqn, cut), len(eqn.invars))
+    return of_stage(graph, grid, {eqn: cut}, [placed for placed in operands if isinstance(placed[0], Var)], results)

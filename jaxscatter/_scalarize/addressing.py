@@ -184,8 +184,8 @@ def argument(site: Site, number: int) -> Table:
             values += [value(parts[i : i + access.parts], is_good) for i in range(0, len(parts), access.parts)]
         return arrays.array(values, aval.shape)
 
-    is_shared = not access.lookups and not any(access.strides)
-    cost = 0 if is_shared else _OWN_LOAD
+    is_shared = not access.lookups and not any(spec.dims if layout.elements == 1 else access.strides)
+    cost = 0 if is_shared or site.builder.spreads else _OWN_LOAD
     return Table(
         shape=aval.shape,
         dtype=widened(aval.dtype),
@@ -234,3 +234,32 @@ class StreamedOutput:
         access = self._access
         is_plain = not access.lookups and access.block_strides == row_major(access.block_shape)
         return is_plain and source.redirect(self._memory)
+
+    def fetch(self, index: Sequence[Index], version: object) -> Scalar:
+        """An item that was put there. Only spread code can read one."""
+        base, constant, _ = self._blocks.within(self._site.builder.constant(0, self._blocks.start.dtype), index)
+        fetch = functools.partial(self._site.builder.fetch, self._memory, base, version=version)
+        return scalars.from_parts([fetch(constant + part) for part in range(self._access.parts)])
+
+
+class Home(storage.Scratch):
+    """An array of a loop that lies in an output, and so takes none of the element's memory.
+
+    Attributes:
+        is_readable: whether it can be the state of a loop, and not only its stacked results.
+    """
+
+    def __init__(self, builder: Builder, output: StreamedOutput, aval: Any, stored: np.dtype) -> None:
+        super().__init__(builder, aval.shape, aval.dtype)
+        self.is_readable = builder.spreads and stored == self.dtype
+        self._output = output
+
+    def _write(self, op: str, items: list[Item]) -> None:
+        if op == "put":
+            self._output.put(items)
+            return
+        for item in items:
+            self._output.put([item._replace(value=scalars.add(self._at(item.position, object()), item.value))])
+
+    def _at(self, index: Sequence[Index], version: object) -> Scalar:
+        return self._output.fetch(index, version)

@@ -134,22 +134,37 @@ class Edited:
 AnyValue = Value | Edited
 
 
-_most_unrolled = contextvars.ContextVar("most_unrolled", default=SMALL)
+class Unrolled(NamedTuple):
+    """An array is large if it has more `items` than this, or a longer last axis, or any axis that is not short."""
+
+    items: int = SMALL
+    row: int = SHORT_AXIS
+
+    def is_large(self, shape: Sequence[int]) -> bool:
+        sides = [side for side in shape if side != 1]
+        if not sides or 0 in sides:
+            return False
+        return math.prod(sides) > self.items or sides[-1] > self.row or max(sides) > SHORT_AXIS
+
+
+# In spread code a loop along a row fills vectors. One across short rows would spend its gain on transposes.
+SPREAD = Unrolled(items=128, row=7)
+# A mathematical function of this many items is worth a loop there, even if they are held.
+SPREAD_FUNCTIONS = 6
+_unrolled = contextvars.ContextVar("unrolled", default=Unrolled())  # noqa: B039
 
 
 @contextlib.contextmanager
-def unrolling(most: int) -> Iterator[None]:
-    """Inside it, an array of more than this many items is large."""
-    token = _most_unrolled.set(most)
+def unrolling(unrolled: Unrolled) -> Iterator[None]:
+    token = _unrolled.set(unrolled)
     try:
         yield
     finally:
-        _most_unrolled.reset(token)
+        _unrolled.reset(token)
 
 
 def is_large(shape: Sequence[int]) -> bool:
-    size = math.prod(shape)
-    return size > _most_unrolled.get() or (size > 0 and any(length > SHORT_AXIS for length in shape))
+    return _unrolled.get().is_large(shape)
 
 
 def check_size(shape: Sequence[int]) -> None:

@@ -33,6 +33,8 @@ _TOTALS = 16
 _CHAIN = 32
 # The leaves of that tree are short, so that a processor overlaps several. One that divides the axis leaves no rest.
 _LEAF_SIZES = (8, 10, 6, 9, 5, 4)
+# Pieces of up to this many terms are spread over lanes. Longer ones have pieces of their own that lie closer together.
+_SPREAD_PIECE = 64
 
 
 class Fold(NamedTuple):
@@ -137,7 +139,8 @@ class Contraction:
             is_single = piece_length * math.prod(self.shape[len(leading) + 1 :]) == 1
             return terms if is_single else [None if x is None else self._value(x) for x in terms]
 
-        per_iteration = max(unrolled // (size * math.prod(self.shape[len(leading) + 1 :])), 1)
+        terms_of_piece = size * math.prod(self.shape[len(leading) + 1 :])
+        per_iteration = max(unrolled // terms_of_piece, 1)
         if count <= per_iteration:
             pieces = [piece(number) for number in range(count)]
             if rest:
@@ -152,7 +155,9 @@ class Contraction:
             return arrays.flatten([totals])
 
         carry = list(scalars.parts(self._start())) * len(results)
-        (totals,) = arrays.unflatten(loops.fold(self.builder, (count,), carry, step, most=per_iteration), row)
+        may_spread = terms_of_piece <= _SPREAD_PIECE
+        carry = loops.fold(self.builder, (count,), carry, step, most=per_iteration, may_spread=may_spread)
+        (totals,) = arrays.unflatten(carry, row)
         return list(map(self._combine, totals, piece(count, rest))) if rest else list(totals)
 
 
@@ -169,7 +174,8 @@ def contract(contraction: Contraction, aval: Any, sources: Sequence[Table]) -> V
         unrolled = max(loops.tile_size(cost) // len(results), 2 if len(results) > 1 else 1)
         return contraction.totals(results, unrolled)
 
-    if aval.size <= _TOTALS:
+    fills_lanes = builder.may_spread and 2 * max(aval.shape, default=0) >= _TOTALS
+    if aval.size <= _TOTALS and not fills_lanes:
         return arrays.array(totals(list(np.ndindex(aval.shape))), aval.shape)
     scratch = Scratch(builder, aval.shape, widened(aval.dtype))
 

@@ -4,23 +4,27 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from jaxscatter._analysis.graph import uses
 from jaxscatter._analysis.table import Kind, adds_updates, holds
 from jaxscatter._core import debugging, jaxprs
 from jaxscatter._core.dtypes import BOOL, part_count, part_type, widened
 from jaxscatter._core.layout import Layout
 from jaxscatter._core.program import abstract
 from jaxscatter._scalarize import addressing, arrays, ir_tools, loops, passes, scalars, storage, unrolling
-from jaxscatter._scalarize.addressing import Addressing, Site, StreamedOutput
+from jaxscatter._scalarize.addressing import Addressing, Home, Site, StreamedOutput
 from jaxscatter._scalarize.arrays import AnyValue, Edited
 from jaxscatter._scalarize.ir import Builder, Node, Scope
 from jaxscatter._scalarize.scalars import Scalar
 from jaxscatter._scalarize.slices import MOST_SELECTED
 from jaxscatter._scalarize.translate import call, translate
+
+# A loop's result of up to this size is made in the element's memory and copied. Lanes gain by that up to more.
+_COPIED_BYTES = 4 << 10
 
 
 class Element:
@@ -28,7 +32,8 @@ class Element:
 
     Buffers are numbered: the ids, the inputs, and from -1 downwards the constant `tables`. Every load stays within its
     buffer whatever the ids hold, so a schedule only has to pass points that are in the grid. Where a target runs
-    several lanes, they are `lanes` consecutive points along `lane_axis`, and offsets are those of the first.
+    several lanes, they are `lanes` consecutive points along `lane_axis`, and offsets are those of the first. Where
+    it `spreads`, it runs one point, and the loops of `values` are marked for its lanes.
 
     Attributes:
         streamed: for each output, whether `values` writes it. It then has no scalars there, and no targets.
@@ -39,25 +44,26 @@ class Element:
         combines: for each output, (the parts of one value, the parts of another) -> the parts of the result.
     """
 
-    def __init__(self, layout: Layout, index: np.dtype, lane_axis: int | None, lanes: int = 1) -> None:
+    def __init__(self, layout: Layout, index: np.dtype, lane_axis: int | None, lanes: int, spreads: bool) -> None:
         self.layout = layout
         self.index = index
         self.lane_axis = lane_axis
+        self.spreads = spreads
         self._addressing = Addressing(layout=layout, offset_type=index, lane_axis=lane_axis, lanes=lanes)
         self._program = layout.program
-        self._builder = Builder(rounds_half_types=layout.program.rounds_as_jax)
+        self._builder = Builder(rounds_half_types=layout.program.rounds_as_jax, spreads=spreads)
         self.id_count = sum(math.prod(layout.ids[slot].block_shape) for slot in self._addressing.listed_slots())
         numbers = range(len(layout.outputs))
         self.streamed = [is_streamed(layout, number) for number in numbers]
         self.lookup = self._of_site(Site.look_up, id_count=0)
-        with arrays.unrolling(unrolling.most_items(self._program.body)):
+        with arrays.unrolling(unrolling.unrolled(self._program.body, spreads)):
             self.values = self._of_site(self._values, self.id_count)
         self.targets = [self._of_site(functools.partial(self._targets, number), self.id_count) for number in numbers]
         self.sources = self._of_site(self._sources, self.id_count)
         self.combines = [self._combine(number) for number in numbers]
         self.tables = self._builder.tables
         debugging.dump("scalar", self._text)
-        storage.check_bytes(passes.scratch_bytes(self.values))
+        storage.check_bytes(self._builder, passes.scratch_bytes(self.values))
 
     def _text(self) -> str:
         functions = {"lookup": self.lookup, "values": self.values}
@@ -123,8 +129,12 @@ class Element:
         places = {number: StreamedOutput(site, number) for number, flag in enumerate(self.streamed) if flag}
         args = [addressing.argument(site, number) for number in range(len(program.inputs))]
         nodes = []
+        homes = self._homes(places)
+        self._builder.homes = {program.body.jaxpr.outvars[number]: home for number, home in homes.items()}
         results = translate(self._builder, program.body, args)
         for number, result in enumerate(results):
+            if number in homes and homes[number].was_put:
+                continue
             if number in places:
                 self._stream(number, result, places[number])
             else:
@@ -135,6 +145,21 @@ class Element:
                 nodes += arrays.flatten([arrays.elementwise(convert, values)])
         arrays.check_operations(self._builder.count)
         return nodes
+
+    def _homes(self, places: Mapping[int, StreamedOutput]) -> dict[int, Home]:
+        """The outputs that a loop may fill as it goes: long ones that are only stored, and that nothing else uses."""
+        jaxpr = self._program.body.jaxpr
+        used = uses(jaxpr.eqns, jaxpr.outvars) if places else {}
+        most_bytes = _COPIED_BYTES if self.lane_axis is None else storage.OPTIONAL_BYTES
+        homes = {}
+        for number, place in places.items():
+            var = jaxpr.outvars[number]
+            aval = self._program.body.out_avals[number]
+            is_stored = not self.layout.accumulates(number) and not self.layout.outputs[number].lookups
+            is_long = aval.size * aval.dtype.itemsize > most_bytes
+            if is_stored and is_long and len(used[var]) == 1:
+                homes[number] = Home(self._builder, place, aval, stored=self._program.outputs[number].dtype)
+        return homes
 
     def _is_sum(self, number: int) -> bool:
         output = self._program.outputs[number]
@@ -197,6 +222,6 @@ def is_streamed(layout: Layout, number: int) -> bool:
 
 
 @jaxprs.cached
-def build(layout: Layout, index: np.dtype, lane_axis: int | None, lanes: int = 1) -> Element:
+def build(layout: Layout, index: np.dtype, lane_axis: int | None, lanes: int = 1, spreads: bool = False) -> Element:
     """Builds an `Element`, once. Raises `Unsupported`."""
-    return Element(layout, index, lane_axis, lanes)
+    return Element(layout, index, lane_axis, lanes, spreads)

@@ -7,8 +7,8 @@ operation is total, so that it is safe in a lane that is switched off. A node's 
     convert bitcast             to the node's type
     constant parameter size     `size` is an integer that may change between calls
     load item                   a block of a buffer, and one scalar of it
-    if while                    with scopes; `item` picks their results too
-    scratch fetch               an array of the element's own, and one item of it
+    if while                    with scopes; `item` picks their results too. A `while` is marked with its `Order`
+    scratch fetch               an array of the element's own, and one item of it, or in spread code of an output
     output                      the element's block in an output that the code writes itself
     put deposit                 store to either of those, and combine into an output
 
@@ -23,6 +23,7 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+import enum
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, Self
@@ -170,6 +171,33 @@ class Spots(NamedTuple):
     alignment: int
 
 
+class Order(enum.Enum):
+    """What the iterations of a loop need of each other. All but `SERIAL` count from 0, in their second parameter."""
+
+    SERIAL = enum.auto()
+    # Each takes some items of an array, and they meet only through memory.
+    ITEMS = enum.auto()
+    # The same, and they carry running totals.
+    REDUCTION = enum.auto()
+    # They carry nothing, and none reads or writes a place that another writes. `spreading.py` proves that.
+    INDEPENDENT = enum.auto()
+    # Each changes one item, at the index that its first node fetches. Those with different indices are independent.
+    INDIRECT = enum.auto()
+
+
+class Loop(NamedTuple):
+    """The detail of a `while`.
+
+    Attributes:
+        iterations: exact unless it is serial, and None if they are not known.
+        most: for a loop that tests its own state, a bound on its iterations, which may be infinite.
+    """
+
+    iterations: int | None
+    order: Order = Order.SERIAL
+    most: float | None = None
+
+
 @dataclasses.dataclass(eq=False)
 class Slot:
     """The memory behind a `scratch`. Arrays that are never needed at the same time come to share one."""
@@ -243,8 +271,16 @@ class Scope:
         """Roughly how many nodes one run executes."""
         total = len(self.nodes)
         for node in self.nodes:
-            iterations = (node.detail or _GUESSED_ITERATIONS) if node.op == "while" else 1
+            iterations = (node.detail.iterations or _GUESSED_ITERATIONS) if node.op == "while" else 1
             total += iterations * sum(scope.operations() for scope in node.scopes)
+        return total
+
+    def most_operations(self) -> float:
+        """The same, if every loop runs for as long as it can."""
+        total: float = len(self.nodes)
+        for node in self.nodes:
+            iterations = (node.detail.most or node.detail.iterations or 1) if node.op == "while" else 1
+            total += sum(iterations * (1 + scope.most_operations()) for scope in node.scopes)
         return total
 
 
@@ -255,10 +291,16 @@ class Builder:
         tables: the constant arrays that it loads from, as buffers -1, -2 and so on.
         rounds_half_types: whether each operation on half precision is rounded to that, and not carried in f32.
         unrounded: for a sum that was so rounded, its value before. A sum over the elements goes on from that.
+        spreads: whether the target runs one element, and spreads its loops over lanes or threads.
+        may_spread: the same, but false inside a loop that is to be spread.
+        homes: for a variable that a loop fills and that is a result of the body, the output to fill in its place.
     """
 
-    def __init__(self, rounds_half_types: bool = False) -> None:
+    def __init__(self, rounds_half_types: bool = False, spreads: bool = False) -> None:
         self.rounds_half_types = rounds_half_types
+        self.spreads = spreads
+        self.may_spread = spreads
+        self.homes: dict[Any, Any] = {}
         self.unrounded: dict[Any, Node] = {}
         self.tables: list[np.ndarray] = []
         self.count = 0
@@ -385,9 +427,9 @@ class Builder:
         # A node that both scopes give comes from outside them.
         return [a if a is b else item for a, b, item in zip(if_true.results, if_false.results, items, strict=True)]
 
-    def loop(self, carry: Sequence[Node], body: Scope, iterations: int | None = None) -> list[Node]:
-        """Replaces `carry` by the body's results while its first scalar is true: about `iterations` times, if known."""
-        node = self._append(Node(self, op="while", dtype=BOOL, args=tuple(carry), detail=iterations, scopes=(body,)))
+    def loop(self, carry: Sequence[Node], body: Scope, detail: Loop) -> list[Node]:
+        """Replaces `carry` by the body's results while its first scalar is true."""
+        node = self._append(Node(self, op="while", dtype=BOOL, args=tuple(carry), detail=detail, scopes=(body,)))
         return self._items(node, [x.dtype for x in carry])
 
     def scratch(self, length: int, dtype: np.dtype) -> Node:

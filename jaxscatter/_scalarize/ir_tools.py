@@ -91,7 +91,7 @@ def _verify_types(node: Node) -> None:
             (body,) = node.scopes
             is_right = args[0].dtype == BOOL and _types(args) == _types(body.parameters) == _types(body.results)
         case "fetch":
-            is_right = args[0].op == "scratch" and args[0].dtype == node.dtype and _are_integers(args[1:])
+            is_right = args[0].op in _MEMORIES and args[0].dtype == node.dtype and _are_integers(args[1:])
         case "put" | "deposit":
             memory, base, enabled, *values = args
             has_place = memory.op in _MEMORIES and _are_integers([base]) and enabled.dtype == BOOL

@@ -1,7 +1,8 @@
 """Loop nests over the indices of a large array.
 
 Each iteration takes a *tile* of indices, unrolled. That spreads the cost of the loop, lets neighbouring items share one
-access, and keeps the short axes static, so that constants along them fold.
+access, and keeps the short axes static, so that constants along them fold. In spread code the neighbours along one axis
+are iterations instead, which `spreading.py` then gives to the lanes.
 """
 
 from __future__ import annotations
@@ -17,7 +18,7 @@ from jaxscatter._core.program import Shape
 from jaxscatter._scalarize import arrays, indices
 from jaxscatter._scalarize.arrays import Item, Stream, Value, Visit
 from jaxscatter._scalarize.indices import Index
-from jaxscatter._scalarize.ir import Builder, Node
+from jaxscatter._scalarize.ir import Builder, Loop, Node, Order
 
 # An iteration has about this many operations. More would only cost compile time.
 _ITERATION = 384
@@ -25,6 +26,8 @@ _SMALLEST_TILE = 4
 _LARGEST_TILE = 16
 # The items of a held array are written this many at a time.
 _HELD_TILE = 64
+# An axis this long fills a vector, and one of half that is still worth spreading.
+_VECTOR = 8
 
 Tile = list[tuple[Index, ...]]
 Step = Callable[[Tile, list[Node]], list[Node]]
@@ -36,9 +39,13 @@ def tile_size(cost: int) -> int:
 
 
 def repeat(
-    builder: Builder, iterations: int, carry: list[Node], step: Callable[[Index, list[Node]], list[Node]]
+    builder: Builder,
+    iterations: int,
+    carry: list[Node],
+    step: Callable[[Index, list[Node]], list[Node]],
+    spreads: bool = False,
 ) -> list[Node]:
-    """Replaces `carry` by `step(iteration, carry)`, for each of some iterations."""
+    """Replaces `carry` by `step(iteration, carry)`, so many times. If it `spreads`, no inner loop does."""
     if iterations <= 1:
         return step(0, carry) if iterations else carry
 
@@ -46,10 +53,19 @@ def repeat(
         return [count + 1 < iterations, count + 1, *step(indices.variable(count, iterations - 1), list(state))]
 
     start = [builder.true, builder.constant(0, INT32), *carry]
-    _test, _count, *final = builder.loop(
-        start, builder.scope(iteration, [x.dtype for x in start]), iterations=iterations
-    )
+    may_spread = builder.may_spread
+    builder.may_spread &= not spreads
+    body = builder.scope(iteration, [x.dtype for x in start])
+    builder.may_spread = may_spread
+    order = Order.REDUCTION if carry else Order.ITEMS
+    _test, _count, *final = builder.loop(start, body, Loop(iterations, order if spreads else Order.SERIAL))
     return final
+
+
+def spread_axis(shape: Shape, most: int) -> int | None:
+    """The axis to spread: the last long one, or else the longest. Those after it must fit in a tile."""
+    axes = [axis for axis in range(len(shape)) if math.prod(shape[axis + 1 :]) <= most and 2 * shape[axis] >= _VECTOR]
+    return max(reversed(axes), key=lambda axis: min(shape[axis], _VECTOR), default=None)
 
 
 def _tile_shape(shape: Shape, most: int) -> list[int]:
@@ -67,11 +83,14 @@ def _tile_shape(shape: Shape, most: int) -> list[int]:
     return sides
 
 
-def fold(builder: Builder, shape: Shape, carry: list[Node], step: Step, *, most: int) -> list[Node]:
+def fold(
+    builder: Builder, shape: Shape, carry: list[Node], step: Step, *, most: int, may_spread: bool = True
+) -> list[Node]:
     """Replaces `carry` by `step(tile, carry)`, for tiles of at most `most` items that cover a shape."""
     if 0 in shape:
         return carry
-    sides = _tile_shape(shape, most)
+    spread = spread_axis(shape, most) if may_spread and builder.may_spread else None
+    sides = _tile_shape(shape, most) if spread is None else [1] * (spread + 1) + list(shape[spread + 1 :])
 
     def nest(chosen: list[list[Index]], carry: list[Node]) -> list[Node]:
         axis = len(chosen)
@@ -83,7 +102,7 @@ def fold(builder: Builder, shape: Shape, carry: list[Node], step: Step, *, most:
         def stretch(iteration: Index, carry: list[Node], length: int = side) -> list[Node]:
             return nest([*chosen, [iteration * side + i for i in range(length)]], carry)
 
-        carry = repeat(builder, iterations, carry, stretch)
+        carry = repeat(builder, iterations, carry, stretch, spreads=axis == spread)
         return stretch(iterations, carry, rest) if rest else carry
 
     return nest([], carry)

@@ -1,19 +1,24 @@
-"""What is done to a function once it is built: aliases are followed, dead code is dropped, and memory is shared."""
+"""The passes over a function once it is built: follow aliases, drop dead code, split loops and share memory."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from jaxscatter._core import debugging
-from jaxscatter._scalarize import ir_tools
-from jaxscatter._scalarize.ir import WRITES, Node, Scope, Slot, Spots
+from jaxscatter._scalarize import ir_tools, spreading
+from jaxscatter._scalarize.ir import WRITES, Node, Order, Scope, Slot, Spots
 
 
 def finish(function: Scope) -> Scope:
     """Makes a function ready for a target, in place."""
-    has_memory = any(node.op in WRITES for node in function.walk())
+    steps: list[Callable[[Scope], None]] = [_drop_dead_code]
+    if any(node.op == "while" and node.detail.order is not Order.SERIAL for node in function.walk()):
+        marking = [spreading.divert_disabled_writes, _drop_dead_code, spreading.split_loops]
+        steps = [_follow_aliases, *marking, _drop_dead_code, _share_memory]
+    elif any(node.op in WRITES for node in function.walk()):
+        steps = [_follow_aliases, _drop_dead_code, _share_memory]
     _verify(function, after="building")
-    for run in (_follow_aliases, _drop_dead_code, _share_memory) if has_memory else (_drop_dead_code,):
+    for run in steps:
         run(function)
         _verify(function, after=run.__name__)
     return function

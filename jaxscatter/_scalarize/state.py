@@ -15,9 +15,10 @@ from jaxscatter._scalarize.storage import Scratch
 class Collected:
     """An array that is filled from inside a scope, whole or a row at a time. Sums stay sums, and need no memory."""
 
-    def __init__(self, builder: Builder, aval: Any) -> None:
+    def __init__(self, builder: Builder, aval: Any, var: Any = None) -> None:
         self._builder = builder
-        self._scratch = Scratch(builder, aval.shape, aval.dtype)
+        self._home = storage.home_of(builder, var, is_read=False)
+        self._scratch = self._home or Scratch(builder, aval.shape, aval.dtype)
         self._needs_zeros = False
 
     def _placed(self, stream: Stream, leading: Sequence[Index]) -> Stream:
@@ -32,7 +33,7 @@ class Collected:
         scratch = self._scratch
         edited = arrays.as_edited(x, scratch.dtype)
         is_sum = edited.only_adds and (edited.base is None or bool(edited.edits))
-        if not is_sum or not arrays.is_large(scratch.shape):
+        if self._home or not is_sum or not arrays.is_large(scratch.shape):
             self.put(storage.resolved(self._builder, x), *leading)
             return
         self._needs_zeros = True
@@ -62,6 +63,7 @@ class State:
     leaves as one more edit, which can still be sent to an output.
 
     Args:
+        results: the loop's variables for the final state.
         fixed: for each array, whether the loop is known to hand it on unchanged.
         tested: for each array, whether the loop's test reads it.
     """
@@ -71,6 +73,7 @@ class State:
         builder: Builder,
         initial: Sequence[AnyValue],
         avals: Sequence[Any],
+        results: Sequence[Any],
         *,
         fixed: Sequence[bool],
         tested: Sequence[bool],
@@ -87,7 +90,8 @@ class State:
             elif fixed[number] or tested[number]:
                 self.initial[number] = storage.for_loop(builder, initial[number])
             if number not in self._small and not fixed[number]:
-                self._memory[number] = Scratch(builder, aval.shape, aval.dtype)
+                home = storage.home_of(builder, results[number], is_read=True)
+                self._memory[number] = home or Scratch(builder, aval.shape, aval.dtype)
                 self._memory[number].was_read = tested[number]
 
     def scalars(self, values: Sequence[AnyValue]) -> list[Node]:

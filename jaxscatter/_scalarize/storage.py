@@ -21,7 +21,9 @@ from jaxscatter._scalarize.scalars import Scalar, Unsupported
 # All that an element keeps in memory at once. Times the lanes, this should stay in a core's own cache.
 MAX_SCRATCH_BYTES = 256 << 10
 # An array that could be computed again is kept only up to this size.
-_OPTIONAL_BYTES = 32 << 10
+OPTIONAL_BYTES = 32 << 10
+# Spread code has one element where other code has one in each lane, so both limits are this many times as high.
+_SPREAD_ROOM = 16
 # Computing an item again beats storing and fetching it, up to this cost.
 _CHEAP = 3
 # A table that all elements share is often only looked up in, so it is computed whole only if its items are this dear.
@@ -30,11 +32,14 @@ _CHEAP_IF_SHARED = 64
 _DEEPEST = 24
 
 
-def check_bytes(count: int) -> None:
-    if count > MAX_SCRATCH_BYTES:
-        raise Unsupported(
-            f"it needs {count} bytes for one element's arrays, past the limit of {MAX_SCRATCH_BYTES} bytes"
-        )
+def _room(builder: Builder, nbytes: int) -> int:
+    return _SPREAD_ROOM * nbytes if builder.spreads else nbytes
+
+
+def check_bytes(builder: Builder, count: int) -> None:
+    limit = _room(builder, MAX_SCRATCH_BYTES)
+    if count > limit:
+        raise Unsupported(f"it needs {count} bytes for one element's arrays, past the limit of {limit} bytes")
 
 
 class Accumulator(Protocol):
@@ -118,17 +123,16 @@ class Scratch:
         zeros = arrays.zeros(self._builder, self.shape, self.dtype)
         loops.stream(self._builder, zeros)(lambda items: self._write("put", items))
 
+    def _at(self, index: Sequence[Index], version: object) -> Scalar:
+        check_bytes(self._builder, math.prod(self.shape) * self.dtype.itemsize)
+        assert self._parts[0].op == "scratch", "an array that was absorbed is read"
+        self.was_read = True
+        base, constant, _ = self._where(index)
+        return scalars.from_parts([self._builder.fetch(x, base, constant, version) for x in self._parts])
+
     def table(self, is_state: bool = False) -> Table:
         """What it holds now. `is_state` says that a loop will overwrite that."""
-        version = object()
-
-        def at(index: Sequence[Index]) -> Scalar:
-            check_bytes(math.prod(self.shape) * self.dtype.itemsize)
-            assert self._parts[0].op == "scratch", "an array that was absorbed is read"
-            self.was_read = True
-            base, constant, _ = self._where(index)
-            return scalars.from_parts([self._builder.fetch(x, base, constant, version) for x in self._parts])
-
+        at = functools.partial(self._at, version=object())
         return Table(
             shape=self.shape, dtype=self.dtype, at=at, reads_own=True, states=frozenset([self] if is_state else [])
         )
@@ -186,6 +190,15 @@ class Scratch:
         return True
 
 
+def home_of(builder: Builder, var: Any, is_read: bool) -> Scratch | None:
+    """The output that a loop fills in place of one of its results, if there is one. It must then fill all of it."""
+    home = builder.homes.get(var)
+    if home is None or (is_read and not home.is_readable):
+        return None
+    home.was_put = True
+    return builder.homes.pop(var)
+
+
 def add_edits(place: Accumulator, edits: Sequence[Edit]) -> None:
     """Makes edits that all add."""
     for edit in edits:
@@ -203,7 +216,7 @@ def add_to(builder: Builder, place: Accumulator, x: Edited) -> None:
 def copied(builder: Builder, x: AnyValue, dtype: np.dtype) -> Table:
     """A copy of an array, in memory of its own."""
     scratch = Scratch(builder, x.shape, dtype)
-    check_bytes(x.size * scratch.dtype.itemsize)
+    check_bytes(builder, x.size * scratch.dtype.itemsize)
     scratch.assign(x)
     return scratch.table()
 
@@ -225,8 +238,8 @@ def _with_edits_made(builder: Builder, x: Edited) -> Value:
     return builder.once(x, lambda: arrays.settle(copied(builder, x, x.dtype)))
 
 
-def can_keep(x: Table | Edited) -> bool:
-    return x.size * x.dtype.itemsize <= _OPTIONAL_BYTES
+def can_keep(builder: Builder, x: Table) -> bool:
+    return x.size * x.dtype.itemsize <= _room(builder, OPTIONAL_BYTES)
 
 
 def _kept(builder: Builder, x: Table) -> Table:
@@ -241,7 +254,7 @@ def for_uses(builder: Builder, x: AnyValue, uses: int) -> AnyValue:
         return x
     if x.depth > _DEEPEST:
         return _kept(builder, x)
-    if uses == 1 or not x.cost or not can_keep(x):
+    if uses == 1 or not x.cost or not can_keep(builder, x):
         return x
     if x.cost > (_CHEAP_IF_SHARED if x.is_shared else _CHEAP):
         return _kept(builder, x)
@@ -260,6 +273,13 @@ def held_by_loops(builder: Builder, x: AnyValue) -> np.ndarray:
     return arrays.held(for_loop(builder, x))
 
 
+def held_by_one_loop(builder: Builder, x: Table) -> np.ndarray:
+    """A small array, held. Its items are computed in a loop all the same."""
+    with arrays.unrolling(arrays.Unrolled(items=1)):
+        kept = copied(builder, x, x.dtype)
+    return arrays.held(kept)
+
+
 def for_loop(builder: Builder, x: AnyValue) -> Value:
     """An array in the form that suits a use in every iteration of a loop."""
     return resolved(builder, for_uses(builder, resolved(builder, x), uses=2))
@@ -273,7 +293,7 @@ def indexable(builder: Builder, x: Value, *, reread: bool = False) -> Table:
         return x
     if not arrays.is_large(x.shape):
         return builder.once(x, lambda: _of_held(builder, arrays.held(x)))
-    return _kept(builder, x) if can_keep(x) else x
+    return _kept(builder, x) if can_keep(builder, x) else x
 
 
 class _Identity:

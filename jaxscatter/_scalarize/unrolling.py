@@ -34,15 +34,16 @@ def most_held(body: Any) -> int:
     return elimination.UNROLLED_SIDE**2
 
 
-def most_items(body: Any) -> int:
-    """The most items of an array that is unrolled. Loops are slower, so they must save a third of the code.
+def unrolled(body: Any, spreads: bool) -> arrays.Unrolled:
+    """Which arrays are unrolled. Loops are slower, so they must save a third of the code.
 
     Raises `Unsupported` if the code is too long either way, which to find by building it would take many seconds.
     """
     most = _chosen_items(body)
     if _length(body, most) > arrays.MAX_OPERATIONS and _length(body, most_held(body)) > arrays.MAX_OPERATIONS:
         _check_length(body, _TINY)
-    return most
+    # A long body is mostly moves of small arrays, which cost nothing while those are held.
+    return arrays.SPREAD if spreads and most >= arrays.SPREAD.items else arrays.Unrolled(items=most)
 
 
 def code_length(body: Any) -> int:

@@ -12,9 +12,10 @@ import pytest
 
 import jaxscatter as js
 from jaxscatter._backends import choose
-from jaxscatter._backends.choose import fusion
+from jaxscatter._backends.choose import fusion, timing
 from jaxscatter._backends.cpu.schedules import lanes
 from jaxscatter._fusion import regions
+from jaxscatter._scalarize import arrays, element
 from jaxscatter._transforms.explain import explanation_of
 from tests.conftest import ON_GPU, on_one_kernel_back_end
 from tests.fusion import random_programs
@@ -171,6 +172,21 @@ def as_if_large(monkeypatch):
 
 @pytest.mark.parametrize("seed", [*QUICK_SEEDS[:2], *(pytest.param(x, marks=pytest.mark.slow) for x in SLOW_SEEDS)])
 def test_what_only_large_programs_get(native, as_if_large, clear_caches, problem):
+    assert_same(problem.run(js.fuse), problem.expected)
+
+
+@pytest.fixture
+def as_one_element(monkeypatch):
+    """Makes all of a program the work of one element, with lanes along all but its tiniest arrays."""
+    monkeypatch.setattr(regions.Finder, "through", lambda finder, seed: iter(()))
+    monkeypatch.setattr(timing, "estimate", lambda *_, **__: timing.Times(xla=1, kernel=0))
+    monkeypatch.setattr(fusion, "MAX_ITEMS", 10**5)
+    monkeypatch.setattr(arrays, "SPREAD", arrays.Unrolled(items=6, row=3))
+    monkeypatch.setattr(element, "_COPIED_BYTES", 0)
+
+
+@pytest.mark.parametrize("seed", [*QUICK_SEEDS[2:], *(pytest.param(x, marks=pytest.mark.slow) for x in SLOW_SEEDS)])
+def test_as_the_work_of_one_element(native, as_one_element, problem):
     assert_same(problem.run(js.fuse), problem.expected)
 
 

@@ -138,7 +138,7 @@ def _check(name, operands):
 
 
 @cases(QUICK)
-def test_on_the_cpu(native, operands, name):
+def test_on_the_cpu(body_schedule, operands, name):
     _check(name, operands)
 
 
@@ -222,7 +222,7 @@ def test_the_code_does_not_grow_with_an_axis(length):
     assert len(kernel.ptx.splitlines()) < 1000
 
 
-def test_long_sums_that_the_body_makes_do_not_drift(native):
+def test_long_sums_that_the_body_makes_do_not_drift(body_schedule):
     ids = np.arange(400_000, dtype=np.int32) % 2
 
     def both(table):

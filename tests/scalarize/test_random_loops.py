@@ -18,11 +18,11 @@ LENGTH = 12
 
 @pytest.fixture
 def everything_loops(monkeypatch, x64):
-    monkeypatch.setattr(unrolling, "most_items", lambda body: 3)
+    monkeypatch.setattr(unrolling, "unrolled", lambda body, spreads: arrays.Unrolled(items=3))
     monkeypatch.setattr(slices, "MOST_SELECTED", 2)
     monkeypatch.setattr(loops, "_SMALLEST_TILE", 2)
     monkeypatch.setattr(loops, "_LARGEST_TILE", 4)
-    with arrays.unrolling(3):
+    with arrays.unrolling(arrays.Unrolled(items=3)):
         yield
 
 
@@ -112,7 +112,7 @@ def _value_and_gradients(mapped, a, b, k, t):
 
 
 @pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 60))])
-def test_values_and_gradients(native, everything_loops, seed):
+def test_values_and_gradients(body_schedule, everything_loops, seed):
     random = np.random.default_rng(seed)
     a, b = random.normal(size=(2, ELEMENTS, LENGTH))
     args = (a, b, random.integers(0, 14, ELEMENTS), random.normal(size=(5, LENGTH)))
@@ -128,7 +128,7 @@ def test_values_and_gradients(native, everything_loops, seed):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["algebra", "moves", "indexing", "tables", "control"])
-def test_the_catalogue_of_bodies(native, everything_loops, name):
+def test_the_catalogue_of_bodies(body_schedule, everything_loops, name):
     with jax.enable_x64(False):
         body, args, expected = prepared(name)
         assert len(expected) == len(GROUPS[name][0])

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from jaxscatter._analysis import workloads
+from jaxscatter._backends.choose import timing
 from jaxscatter._backends.choose.accumulating import Model
 from jaxscatter._backends.choose.few_rows import SPARSE
 from jaxscatter._backends.choose.ladder import Choice
@@ -22,6 +24,8 @@ _MANY_SEGMENTS = 256
 
 def schedule(layout: Layout) -> Choice:
     if layout.program.row_axes is None:
+        if timing.prefers_spread(workloads.of_layout(layout)):
+            return Choice("spread", "one element on each core, with lanes along its own axes")
         return Choice("lanes", "one element in each SIMD lane")
     if layout.program.outputs[0].is_float_product and layout.outputs[0].lookups:
         return Choice("divided" if _can_own(layout) else "sweep", "the factors of each segment are taken in order")

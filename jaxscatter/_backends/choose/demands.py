@@ -7,13 +7,12 @@ from __future__ import annotations
 
 import collections
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from jaxscatter._analysis import counts
-from jaxscatter._analysis.table import Cost, Kind, Traits, traits_of
+from jaxscatter._analysis.table import Cost, Kind
 from jaxscatter._analysis.workloads import Part, WorkBlock, Workload, WorkStep
-from jaxscatter._core.program import Along
 from jaxscatter._scalarize.arrays import SHORT_AXIS, SMALL
 from jaxscatter._scalarize.rules import sorting
 
@@ -32,6 +31,8 @@ WIDE_ROW = 16
 # A product of fewer multiplications is a plain loop in XLA, and a larger one a call of a library.
 _TINY_PRODUCT = 64
 _FIRST_CACHE = 32 << 10
+# XLA's own threshold, `xla_cpu_small_while_loop_byte_threshold`.
+_SMALL_LOOP_BYTES = 1024
 
 
 class Hardware(NamedTuple):
@@ -49,74 +50,19 @@ class Hardware(NamedTuple):
         return ("near", "cached") if nbytes <= self.shared_cache / 8 else ("near", "cached", "far")
 
 
-def _traits(step: WorkStep) -> Traits:
-    return traits_of(step.name)
-
-
-def _is_a(step: WorkStep, kind: Kind) -> bool:
-    return _traits(step).kind in kind
-
-
-def _largest(parts: Iterable[Part]) -> Part:
-    return max(parts, key=lambda part: (part.is_own, part.items), default=Part((), itemsize=4, is_own=False))
-
-
-def _operations(step: WorkStep) -> float:
-    """The simple operations of one element in a step that has no blocks, apart from its accesses at indices."""
-    if not _traits(step).cost or not step.results or _is_a(step, Kind.LOOKUP):
-        return 0
-    if _is_a(step, Kind.PRODUCT):
-        return counts.multiplications(step.name, step.params, *(x.shape for x in (*step.operands, *step.results)))
-    if _is_a(step, Kind.PROGRAM):
-        return _points(step)
-    if _is_a(step, Kind.MATRIX):
-        return _largest([*step.operands, *step.results]).items * step.operands[0].shape[-1]
-    if _is_a(step, Kind.WRITE):
-        return _updates(step).items
-    return _largest([*step.operands, *step.results]).items
-
-
-def _points(step: WorkStep) -> int:
-    """One element's points in the grid of a program, whose own lengths may be those of all elements."""
-    program = step.params["program"]
-    arrays = program.operands(step.operands)
-    lengths = dict(enumerate(program.grid))
-    specs = (*program.ids, *program.inputs, *program.outputs)
-    for spec, part in zip(specs, (*arrays.ids, *arrays.inputs, *step.results), strict=True):
-        lengths |= {dim.axis: side for dim, side in zip(spec.dims, part.shape, strict=False) if isinstance(dim, Along)}
-    return math.prod(lengths.values())
-
-
-def _updates(step: WorkStep) -> Part:
-    return step.operands[2 if _is_a(step, Kind.SCATTER) else 1]
-
-
-def _indices(step: WorkStep) -> tuple[int, bool]:
-    """How many indices one element has in a look-up or a write, and whether they are its own."""
-    if step.name in ("dynamic_slice", "dynamic_update_slice"):
-        return 1, any(part.is_own for part in step.operands[1 if _is_a(step, Kind.LOOKUP) else 2 :])
-    indices = step.operands[1]
-    return math.prod(indices.shape[:-1]), indices.is_own
-
-
-def _line(step: WorkStep) -> int:
-    """The length of the axis along which a step sorts."""
-    return step.operands[0].shape[step.params["dimension" if step.name == "sort" else "axis"]]
-
-
 def _matrices(step: WorkStep) -> int:
     return math.prod(step.operands[0].shape[:-2])
 
 
 def moves_wide_rows(step: WorkStep) -> bool:
     """Whether a step gathers or scatters wide rows, as a row program can."""
-    if _is_a(step, Kind.PROGRAM):
+    if step.is_a(Kind.PROGRAM):
         program = step.params["program"]
         return bool(program.ids) and math.prod(program.grid[len(program.element_axes()) :]) >= WIDE_ROW
-    if step.name != "gather" and not _is_a(step, Kind.SCATTER):
+    if step.name != "gather" and not step.is_a(Kind.SCATTER):
         return False
-    rows = step.results[0] if step.name == "gather" else _updates(step)
-    indices, are_own = _indices(step)
+    rows = step.results[0] if step.name == "gather" else step.updates
+    indices, are_own = step.indices
     if step.operands[0].is_own:  # The elements may be the items of the rows.
         return not are_own and indices > 1 and rows.is_last
     return are_own and rows.items >= WIDE_ROW * indices
@@ -160,7 +106,7 @@ class _Xla:
         return self._has_row_programs and moves_wide_rows(step)
 
     def _fuses_operands(self, step: WorkStep) -> bool:
-        return _is_a(step, FUSED | Kind.REDUCE | Kind.SEARCH | Kind.UPDATE | Kind.RANDOM) or self._is_row_program(step)
+        return step.is_a(FUSED | Kind.REDUCE | Kind.SEARCH | Kind.UPDATE | Kind.RANDOM) or self._is_row_program(step)
 
     def _stored(self, block: WorkBlock) -> set[Part]:
         """The arrays that are in memory between XLA's loops."""
@@ -169,13 +115,13 @@ class _Xla:
         for step in block.steps:
             if not self._fuses_operands(step):
                 stored.update(step.operands)
-            elif _is_a(step, Kind.LOOKUP):
+            elif step.is_a(Kind.LOOKUP):
                 stored.add(step.operands[0])
-            is_dear = _traits(step).cost is Cost.FUNCTION or step.name in ("div", "sqrt", "rsqrt", "concatenate")
-            if not _is_a(step, FUSED) or (is_dear and users[step.results[0]] > 1):
+            is_dear = step.traits.cost is Cost.FUNCTION or step.name in ("div", "sqrt", "rsqrt", "concatenate")
+            if not step.is_a(FUSED) or (is_dear and users[step.results[0]] > 1):
                 stored.update(step.results)
         for step in reversed(block.steps):  # A view of an array needs no memory of its own.
-            if _is_a(step, Kind.IDENTITY | Kind.RESHAPE) and step.results[0] in stored:
+            if step.is_a(Kind.IDENTITY | Kind.RESHAPE) and step.results[0] in stored:
                 stored.remove(step.results[0])
                 stored.add(step.operands[0])
         return stored
@@ -191,7 +137,7 @@ class _Xla:
         for step in block.steps:
             if not self._counts_shared and not any(part.is_own for part in (*step.operands, *step.results)):
                 continue
-            for part in step.operands[1:] if _is_a(step, Kind.LOOKUP | Kind.WRITE) else step.operands:
+            for part in step.operands[1:] if step.is_a(Kind.LOOKUP | Kind.WRITE) else step.operands:
                 if part not in read and (part in stored or part not in made):
                     read.add(part)
                     self.traffic("read", part, times)
@@ -199,74 +145,93 @@ class _Xla:
             if is_gathered or (step.name == "gather" and not self._is_row_program(step)):
                 gathered.update(part for part in step.results if part not in stored)
             is_in_rows = not in_rows.isdisjoint(step.operands)
-            if _is_a(step, FUSED) and (is_in_rows or self._is_row_program(step)):
+            if step.is_a(FUSED) and (is_in_rows or self._is_row_program(step)):
                 in_rows.update(part for part in step.results if part not in stored)
             if step.blocks:
                 self._control(step, times)
-            elif is_in_rows and _is_a(step, Kind.REDUCE):
+            elif is_in_rows and step.is_a(Kind.REDUCE):
                 self.demands["vector operation"] += times * self._all(step.operands[0]) / self._hardware.threads
             else:
                 self._compute(step, times, is_gathered)
             if not stored.isdisjoint(step.results):
                 self.demands["launch in a loop" if is_in_loop else "launch"] += times
-                if not _is_a(step, Kind.WRITE):  # That is done in place.
+                if not step.is_a(Kind.WRITE):  # That is done in place.
                     for part in step.results:
                         self.traffic("write again" if is_in_loop else "write", part, times)
 
     def _control(self, step: WorkStep, times: float) -> None:
-        is_one_branch = _is_a(step, Kind.BRANCH) and not step.operands[0].is_own
+        is_one_branch = step.is_a(Kind.BRANCH) and not step.operands[0].is_own
         repeats = times * step.times / (len(step.blocks) if is_one_branch else 1)
+        launches = self.demands["launch in a loop"]
         for block in step.blocks:
             self.block(block, repeats, is_in_loop=True)
-        if _is_a(step, Kind.WHILE) and step.blocks[0].results[0].is_own:
+        if self._is_one_function(step):
+            self.demands["launch in a loop"] = launches + times
+            self.demands["compiled iteration"] += repeats
+        if step.is_a(Kind.WHILE) and step.blocks[0].results[0].is_own:
             for part in step.results:  # It selects all of the state, for the elements that have finished.
                 self.demands["launch in a loop"] += repeats
                 self.traffic("read", part, 2 * repeats)
                 self.traffic("write again", part, repeats)
 
+    def _is_one_function(self, loop: WorkStep) -> bool:
+        """Whether XLA compiles all of a loop as one function, as it does if that moves few bytes and calls nothing."""
+        if self._elements > 1 or not loop.is_a(Kind.LOOP):
+            return False
+        steps = [step for block in loop.blocks for step in block.all_steps()]
+        stored = {part for block in loop.blocks for part in self._stored(block)}
+        written = [
+            step.updates if step.is_a(Kind.WRITE) else part for step in steps for part in step.results if part in stored
+        ]
+        calls = any(
+            step.is_a(Kind.MATRIX | Kind.SORT) or (step.is_a(Kind.SCATTER) and step.indices[0] > 1) for step in steps
+        )
+        # Each array is written once, and read about twice.
+        return not calls and 3 * sum(map(self._bytes, written)) <= _SMALL_LOOP_BYTES
+
     def _compute(self, step: WorkStep, times: float, is_gathered: bool) -> None:
         if not step.results:
             return
-        subject = _largest([*step.operands, *step.results])
+        subject = step.subject
         for name, count in self._counts(step, subject, is_gathered):
             self.demands[name] += times * count
 
     def _counts(self, step: WorkStep, subject: Part, is_gathered: bool) -> Iterator[tuple[str, float]]:
-        traits = _traits(step)
-        operations = self._all(subject, _operations(step))
+        traits = step.traits
+        operations = self._all(subject, step.operations)
         shared_out = operations / self._threads(subject)
-        if _is_a(step, Kind.LOOKUP | Kind.WRITE):
+        if step.is_a(Kind.LOOKUP | Kind.WRITE):
             yield from self._indexing(step)
-        elif _is_a(step, Kind.PROGRAM):
+        elif step.is_a(Kind.PROGRAM):
             yield "row item", operations / self._hardware.threads
         elif step.name == "dot_general":
             yield from self._product(step, subject, operations)
-        elif _is_a(step, Kind.PRODUCT):
+        elif step.is_a(Kind.PRODUCT):
             yield "convolution", operations / self._hardware.threads
             yield "convolved item", self._all(step.results[0]) / self._hardware.threads
-        elif _is_a(step, Kind.MATRIX):
-            kind = "elimination" if _is_a(step, Kind.ELIMINATION) else "factorisation"
+        elif step.is_a(Kind.MATRIX):
+            kind = "elimination" if step.is_a(Kind.ELIMINATION) else "factorisation"
             yield f"{kind} call", self._all(subject, _matrices(step))
             yield f"{kind} item", self._all(subject, step.operands[0].items - _matrices(step))
         elif step.name == "sort":
-            yield "sort", operations * math.log2(_line(step) + 1) * len(step.operands) ** 0.5
+            yield "sort", operations * math.log2(step.line + 1) * len(step.operands) ** 0.5
         elif step.name == "top_k":
             yield "top k", operations * math.log2(step.params["k"] + 1)
-        elif _is_a(step, Kind.CUMULATIVE):
+        elif step.is_a(Kind.CUMULATIVE):
             yield "cumulative", shared_out
-        elif _is_a(step, Kind.SEARCH):
+        elif step.is_a(Kind.SEARCH):
             yield "search", shared_out
-        elif _is_a(step, Kind.REDUCE):
+        elif step.is_a(Kind.REDUCE):
             yield "short reduction" if _is_short(subject) or is_gathered else "reduction", shared_out
             yield "reduced row", self._all(step.results[0]) / self._threads(subject)
-        elif _is_a(step, Kind.SAMPLER):
+        elif step.is_a(Kind.SAMPLER):
             yield "sample", operations
         elif traits.cost is Cost.HASH:
             yield "short hash" if _is_short(step.results[0]) else "hash", shared_out
-        elif _is_a(step, Kind.JOIN):
+        elif step.is_a(Kind.JOIN):
             kind = "join of short rows" if _last_side(step.results[0]) < SHORT_AXIS else "join of long rows"
             yield kind, self._all(step.results[0]) / self._threads(subject)
-        elif _is_a(step, Kind.TRANSPOSE):
+        elif step.is_a(Kind.TRANSPOSE):
             yield "transposition", self._all(subject) / self._threads(subject)
         elif traits.cost is Cost.FUNCTION:
             is_scalar = is_gathered or _is_short(subject)
@@ -276,17 +241,19 @@ class _Xla:
             yield "scalar operation" if is_gathered or _is_short(subject) else "vector operation", shared_out
 
     def _indexing(self, step: WorkStep) -> Iterator[tuple[str, float]]:
-        rows = step.results[0] if _is_a(step, Kind.LOOKUP) else _updates(step)
-        indices, are_own = _indices(step)
+        rows = step.results[0] if step.is_a(Kind.LOOKUP) else step.updates
+        indices, are_own = step.indices
         places = indices * (self._elements if are_own or step.operands[0].is_own else 1)
         items = max(self._all(rows), places)
-        if self._is_row_program(step):
+        if places == 1 and self._elements == 1:  # It is a slice.
+            yield "vector operation", items
+        elif self._is_row_program(step):
             yield "row item", items / self._hardware.threads
-        elif _is_a(step, Kind.LOOKUP):
+        elif step.is_a(Kind.LOOKUP):
             yield "gathered row", places / self._threads(rows)
             yield "gathered item", items / self._threads(rows)
         else:
-            yield "scattered row", places if are_own or _is_a(step, Kind.SCATTER) else 0
+            yield "scattered row", places if are_own or step.is_a(Kind.SCATTER) else 0
             yield "scattered item", items
 
     def _product(self, step: WorkStep, subject: Part, multiplications: float) -> Iterator[tuple[str, float]]:
@@ -327,7 +294,6 @@ class _Kernel:
         # For each input, the items that have not been loaded yet. One that is only looked up in is never loaded.
         self._unloaded = {part: part.items for part in work.inputs if part.is_own}
         self.moved_bytes = 0.0
-        self.has_unbounded_loop = False
         self.block(work.block, times=1)
         for part in work.block.results:
             if part.is_own:
@@ -354,7 +320,7 @@ class _Kernel:
             if not step.results:
                 continue
             for number, part in enumerate(step.operands):
-                is_picked = _is_a(step, Kind.SLICE) or (_is_a(step, Kind.LOOKUP) and number == 0)
+                is_picked = step.is_a(Kind.SLICE) or (step.is_a(Kind.LOOKUP) and number == 0)
                 self._load(part, sum(x.items for x in step.results) if is_picked else part.items)
             if step.blocks:
                 self._control(step, times)
@@ -363,18 +329,17 @@ class _Kernel:
                     self.demands[name] += times * count
 
     def _control(self, step: WorkStep, times: float) -> None:
-        is_one_branch = _is_a(step, Kind.BRANCH) and not step.operands[0].is_own
+        is_one_branch = step.is_a(Kind.BRANCH) and not step.operands[0].is_own
         repeats = times * step.times / (len(step.blocks) if is_one_branch else 1)
         for block in step.blocks:
             self.block(block, repeats)
-        if _is_a(step, Kind.BRANCH):  # Each branch stores its large results, under a mask.
+        if step.is_a(Kind.BRANCH):  # Each branch stores its large results, under a mask.
             for part in filter(_is_large, step.results):
                 self.demands["masked item"] += repeats * len(step.blocks) * part.items
-        if _is_a(step, Kind.LOOP):
+        if step.is_a(Kind.LOOP):
             self.demands["iteration"] += repeats
-            self.has_unbounded_loop |= _is_a(step, Kind.UNBOUNDED)
             body = step.blocks[-1]
-            rewritten = {part for inner in body.steps if not _is_a(inner, Kind.WRITE) for part in inner.results}
+            rewritten = {part for inner in body.steps if not inner.is_a(Kind.WRITE) for part in inner.results}
             for part in filter(_is_large, rewritten.intersection(body.results)):
                 self.demands[self._storing(part)] += repeats * part.items * _words(part)
 
@@ -386,45 +351,45 @@ class _Kernel:
         return "item in the own cache" if nbytes <= self._hardware.own_cache else "item beyond the own cache"
 
     def _counts(self, step: WorkStep) -> Iterator[tuple[str, float]]:
-        traits = _traits(step)
-        subject = _largest([*step.operands, *step.results])
-        operations = _operations(step) * _words(subject)
-        if _is_a(step, Kind.LOOKUP | Kind.WRITE):
+        traits = step.traits
+        subject = step.subject
+        operations = step.operations * _words(subject)
+        if step.is_a(Kind.LOOKUP | Kind.WRITE):
             yield from self._indexing(step)
-        elif _is_a(step, Kind.PROGRAM):
+        elif step.is_a(Kind.PROGRAM):
             yield "lane item" if step.params["program"].ids else "operation", operations
-        elif _is_a(step, Kind.PRODUCT):
+        elif step.is_a(Kind.PRODUCT):
             is_looped = any(map(_is_large, (*step.operands, *step.results)))
             operations *= min(part.density for part in step.operands)
             yield "looped multiplication" if is_looped else "multiplication", operations
-        elif _is_a(step, Kind.MATRIX):
+        elif step.is_a(Kind.MATRIX):
             side = step.operands[0].shape[-1]
-            is_elimination = _is_a(step, Kind.ELIMINATION)
+            is_elimination = step.is_a(Kind.ELIMINATION)
             yield ("elimination", operations) if is_elimination else ("factorisation", operations * (side - 1))
-        elif _is_a(step, Kind.SORT):
-            lines = step.operands[0].items / max(_line(step), 1)
-            kind, exchanges = sorting.exchanges(_line(step), step.params.get("k"))
+        elif step.is_a(Kind.SORT):
+            lines = step.operands[0].items / max(step.line, 1)
+            kind, exchanges = sorting.exchanges(step.line, step.params.get("k"))
             yield kind, lines * exchanges * math.sqrt(len(step.results))
-        elif _is_a(step, Kind.SAMPLER):
+        elif step.is_a(Kind.SAMPLER):
             yield "sample", operations
         elif traits.cost is Cost.HASH:
             yield "hash", step.results[0].items
         elif traits.cost is Cost.FUNCTION:
             yield "function" if traits.has_xla_vectors else "long function", operations
         else:
-            yield "fold" if _is_a(step, Kind.FOLD) else "operation", operations
-        if _is_a(step, Kind.FOLD | Kind.PRODUCT) or traits.cost is Cost.FUNCTION:
+            yield "fold" if step.is_a(Kind.FOLD) else "operation", operations
+        if step.is_a(Kind.FOLD | Kind.PRODUCT) or traits.cost is Cost.FUNCTION:
             for part in filter(_is_large, (*step.operands, *step.results)):
                 if part.is_own:
                     yield self._storing(part), part.items * _words(part)
-        if not step.results[0].is_own and subject.is_own and not _is_a(step, Kind.WRITE):
+        if not step.results[0].is_own and subject.is_own and not step.is_a(Kind.WRITE):
             yield "accumulated item", step.results[0].items
 
     def _indexing(self, step: WorkStep) -> Iterator[tuple[str, float]]:
-        is_lookup = _is_a(step, Kind.LOOKUP)
+        is_lookup = step.is_a(Kind.LOOKUP)
         table = step.operands[0]
-        rows = step.results[0] if is_lookup else _updates(step)
-        indices, are_own = _indices(step)
+        rows = step.results[0] if is_lookup else step.updates
+        indices, are_own = step.indices
         if not is_lookup and not step.results[0].is_own and (are_own or rows.is_own):
             yield "scattered row", indices
             yield "scattered item", rows.items
@@ -454,22 +419,33 @@ def of_cpu_kernel(work: Workload, hardware: Hardware) -> Demands:
     """The demands on the thread that has the most vectors of elements."""
     kernel = _Kernel(work, hardware)
     of_one = kernel.demands
-    lanes = hardware.lanes if work.elements >= hardware.lanes else 1
-    vectors = math.ceil(work.elements / lanes)
-    operations = work.elements * (
-        32 + sum(of_one.values()) + 16 * (of_one["function"] + of_one["long function"]) + 100 * of_one["hash"]
-    )
-    threads = max(min(hardware.threads, vectors, operations // _OPERATIONS_FOR_A_THREAD), 1)
-    share = math.ceil(vectors / threads)
+    lanes = min(hardware.lanes, 1 << work.elements.bit_length() >> 1) or 1
+    functions = of_one["function"] + of_one["long function"]
+    operations = work.elements * (32 + sum(of_one.values()) + 16 * functions + 100 * of_one["hash"])
     # These are done for one lane after another.
     by_lane = ("lane", "own lane", "scattered", "transposed")
-    demands: Demands = collections.defaultdict(float)
-    for name, count in of_one.items():
-        demands[name] = count * share * (lanes if name.startswith(by_lane) else 1)
+    of_vector = {name: count * (lanes if name.startswith(by_lane) else 1) for name, count in of_one.items()}
+    vectors = math.ceil(work.elements / lanes)
+    return on_cores(of_vector, work, hardware, units=vectors, operations=operations, moved_bytes=kernel.moved_bytes)
+
+
+def on_cores(
+    of_unit: Mapping[str, float],
+    work: Workload,
+    hardware: Hardware,
+    *,
+    units: int,
+    operations: float,
+    moved_bytes: float,
+) -> Demands:
+    """The demands of a call whose threads share some units of work, and in which each element moves so many bytes."""
+    threads = max(min(hardware.threads, units, operations // _OPERATIONS_FOR_A_THREAD), 1)
+    share = math.ceil(units / threads)
+    demands: Demands = collections.defaultdict(float, {name: count * share for name, count in of_unit.items()})
     demands["call"] = 1
-    demands["call that may be long"] = float(kernel.has_unbounded_loop)
+    demands["call that may be long"] = float(any(step.is_a(Kind.UNBOUNDED) for step in work.block.all_steps()))
     demands["waking"] = float(threads > 1)
-    nbytes = kernel.moved_bytes * work.elements
+    nbytes = moved_bytes * work.elements
     for memory in hardware.memories(nbytes / 2):
         demands[f"move {memory}"] = nbytes / math.sqrt(threads)
     return demands

@@ -15,12 +15,13 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn
 
 from jaxscatter._analysis import counts, equinox, in_place
 from jaxscatter._analysis.table import Kind, is_a, traits_of
-from jaxscatter._analysis.workloads import Workload
+from jaxscatter._analysis.workloads import Workload, WorkStep
 from jaxscatter._backends.choose import demands, ladder, timing
 from jaxscatter._backends.choose.demands import WIDE_ROW
 from jaxscatter._backends.choose.timing import Times
 from jaxscatter._backends.environment import Environment
 from jaxscatter._core import compat, jaxprs
+from jaxscatter._core.drift import RUN
 from jaxscatter._core.dtypes import HALF_TYPES, is_inexact
 from jaxscatter._core.jaxprs import aval_of, shape_of
 from jaxscatter._core.program import Options, Program, Shape, id_slots
@@ -42,13 +43,14 @@ _LEAST_ITEMS = 1 << 14
 _LEAST_SEED_ITEMS = 1 << 11
 # A smaller gain, in seconds, is within what a kernel may cost the code round it, which the model does not see.
 _LEAST_GAIN = 30e-6
+_LONG_LOOP = 1000
 TOO_LITTLE = "it is too little work for a kernel"
 # From this side a product with shared weights is faster as one matrix product for all elements.
 _LAYER_SIDE = 16
 # A product with two sides this long is blocked for the cache by XLA, and a row this long fills its vectors.
 _WIDE_SIDE = 32
-# Fewer elements than this leave SIMD lanes or multiprocessors idle, so no region is sought along their axis.
-_FEWEST_ELEMENTS = {"cpu": 16, "cuda": 4096}
+# Fewer elements than this leave SIMD lanes or multiprocessors idle, so only a CPU's loops are tried with them.
+_FEWEST_ELEMENTS = {"cpu": timing.FEW_ELEMENTS, "cuda": 4096}
 # A shorter axis stays within an element if the grid has others.
 LONG_AXIS = 8
 # A loop whose parts do not meet has axes without number, and no grid is sought among so many.
@@ -205,6 +207,11 @@ def fits_an_element(nbytes: int, platform: str) -> bool:
     return nbytes <= _MOST_RESIDUAL_BYTES[platform]
 
 
+def can_hold_stacks(nbytes: int, platform: str) -> bool:
+    """Whether an element has room for the stacked results of a scan. Otherwise they stream to their arrays."""
+    return fits_an_element(nbytes // 2, platform)
+
+
 def cost_of_reading(nbytes: int) -> float:
     return _READING * nbytes
 
@@ -248,11 +255,15 @@ class Member(NamedTuple):
 class CostRule:
     """The rule for one target. A named implementation fuses whatever it can."""
 
-    def __init__(self, options: Options, environment: Environment) -> None:
+    def __init__(self, options: Options, environment: Environment, is_in_loop: bool = False) -> None:
+        self._is_in_loop = is_in_loop
         self._is_named = options.implementation is not None
         self._is_reproducible = options.is_reproducible
+        self._is_order_independent = options.order_independent
         self.platform = environment.platform
         self.fewest_elements = _FEWEST_ELEMENTS.get("cpu" if self._is_named else self.platform, math.inf)
+        # A GPU gains nothing from a few threads.
+        self._takes_few = self.platform == "cpu" and options.implementation in (None, "native")
 
     def is_seed(self, eqn: JaxprEqn) -> bool:
         """Whether to look for a region through an equation. A program of only small arrays is not searched."""
@@ -266,6 +277,24 @@ class CostRule:
     def has_enough(self, elements: int) -> bool:
         """Whether an axis has enough elements to keep the lanes or the multiprocessors busy."""
         return elements >= self.fewest_elements
+
+    def suits_one_element(self, eqn: JaxprEqn) -> bool:
+        """Whether an equation may join a region of one element. One that is long work by itself stays XLA's."""
+        if not self._takes_few:
+            return False
+        if is_a(eqn, Kind.CONTROL):
+            inner = (step for jaxpr in jaxprs.inner_jaxprs(eqn) for step in jaxprs.equations(jaxpr))
+            return all(map(self._keeps_promises, inner))
+        return self._keeps_promises(eqn) and counts.largest(eqn) <= MAX_ITEMS
+
+    def _keeps_promises(self, eqn: JaxprEqn) -> bool:
+        """Whether the plain code of an equation will do. It adds up in order, in f32 however long the sum."""
+        if not is_a(eqn, Kind.PROGRAM):
+            return not (self._is_order_independent and is_a(eqn, Kind.SCATTER))
+        program = eqn.params["program"]
+        if not any(map(program.accumulates, program.outputs)):
+            return True
+        return not program.options.order_independent and math.prod(program.grid) <= RUN
 
     def adds_many_in_the_body(self, indices: int) -> bool:
         """Whether an element with this many indices adds at them itself. It would loop over stored ones anyway."""
@@ -299,16 +328,24 @@ class CostRule:
             return program.obstacle is None and (part.ends or is_small)
         return True
 
+    def iterations(self, step: WorkStep) -> float:
+        """How often a loop of few elements is taken to run. An outermost one may lose microseconds, or gain seconds."""
+        return _LONG_LOOP if step.is_open_ended and not self._is_in_loop else step.times
+
     def judge(self, work: Workload, saved: int) -> tuple[Times, str | None]:
         """The two estimates for a stage, and why it is better left to XLA and to row programs, if it is."""
+        are_few = not self.has_enough(work.elements)
+        if are_few:
+            steps = [step._replace(times=self.iterations(step)) for step in work.block.steps]
+            work = work._replace(block=work.block._replace(steps=steps))
         times = timing.estimate(work, self.platform, has_row_programs=True)
         kinds = {traits_of(step.name).kind for step in work.block.steps}
         if Kind.PROGRAM in kinds and not saved:
             return times, "it is one of our kernels already"
-        if not self._is_named:
+        if are_few or not self._is_named:
             reason = times.why_no_kernel(timing.MARGIN)
-            is_little = (times.xla if reason else times.gain) < _LEAST_GAIN and not work.is_open_ended
-            return times, TOO_LITTLE if is_little else reason
+            is_little = (times.xla if reason else times.gain) < _LEAST_GAIN
+            return times, TOO_LITTLE if is_little and (are_few or not work.is_open_ended) else reason
         if any(kind in _SERIAL | Kind.SORT | Kind.CUMULATIVE for kind in kinds):
             return times, None
         has_columns = any(part.is_last and part.items > work.elements for part in work.inputs)

@@ -7,8 +7,8 @@ from jaxscatter._backends.choose import ladder
 from jaxscatter._backends.choose.cost import why_xla_is_faster
 from jaxscatter._backends.choose.few_rows import takes_xla_two_launches
 from jaxscatter._backends.choose.ladder import KERNELS, Candidate, Choice, Refusal
+from jaxscatter._backends.choose.schedules import schedule
 from jaxscatter._backends.choose.writing import kernel_layout
-from jaxscatter._backends.cpu.runtime import cache_index
 from jaxscatter._backends.environment import Environment
 from jaxscatter._core.program import Operands, Program
 from jaxscatter._scalarize.ir import Scope
@@ -28,7 +28,7 @@ def _climb(program: Program, operands: Operands, environment: Environment) -> Ch
         layout = kernel_layout(program, operands)
         if kernels != "native":
             return gpu.element_of(layout).values
-        return None if cache_index.find(layout) else cpu.element_of(layout).values
+        return cpu.uncached_code(layout, schedule(layout, kernels).name)
 
     arrays = (*operands.ids, *operands.inputs, *program.outputs)
     is_empty = 0 in program.grid or any(0 in x.shape for x in arrays)

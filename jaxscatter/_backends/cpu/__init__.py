@@ -3,7 +3,7 @@
 from jaxscatter._backends.cpu.schedules.compressed import compressed
 from jaxscatter._backends.cpu.schedules.divided import divided
 from jaxscatter._backends.cpu.schedules.grouped import grouped
-from jaxscatter._backends.cpu.schedules.lanes import element_of, lanes
+from jaxscatter._backends.cpu.schedules.lanes import lanes, spread, uncached_code
 from jaxscatter._backends.cpu.schedules.sweep import by_table, sweep
 
 SCHEDULES = {
@@ -13,6 +13,7 @@ SCHEDULES = {
     "divided": divided,
     "compressed": compressed,
     "lanes": lanes,
+    "spread": spread,
 }
 
-__all__ = ["SCHEDULES", "element_of"]
+__all__ = ["SCHEDULES", "uncached_code"]

@@ -62,6 +62,7 @@ class Request(NamedTuple):
         rounds_as_jax: as for a `Program`.
         regions: the only ones to fuse, if not all.
         caller: the user's line that led to the loop or the call whose body this is.
+        is_in_loop: whether it is in the body of a loop that stays XLA's.
     """
 
     name: str
@@ -70,6 +71,7 @@ class Request(NamedTuple):
     rounds_as_jax: bool = True
     regions: frozenset[RegionKey] | None = None
     caller: places.Place | None = None
+    is_in_loop: bool = False
 
 
 # Its jaxpr has no effects, and takes and gives only arrays.
@@ -132,7 +134,8 @@ def with_enclosed_bodies(eqn: JaxprEqn, request: Request) -> JaxprEqn:
     """A loop, a branch or a call whose jaxprs will be fused. Any other equation stays as it is."""
     if not is_entered(eqn):
         return eqn
-    request = request._replace(caller=places.users_line(eqn, request.caller))
+    is_in_loop = request.is_in_loop or is_a(eqn, Kind.LOOP)
+    request = request._replace(caller=places.users_line(eqn, request.caller), is_in_loop=is_in_loop)
 
     def enclose(parameter: Any) -> Any:
         if isinstance(parameter, tuple):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,7 +15,7 @@ from jaxscatter._core.dtypes import INT32
 from jaxscatter._scalarize import arrays, indices, storage
 from jaxscatter._scalarize.arrays import AnyValue, Value, held
 from jaxscatter._scalarize.indices import Index
-from jaxscatter._scalarize.ir import Builder, Node, Scope
+from jaxscatter._scalarize.ir import Builder, Loop, Node, Scope
 from jaxscatter._scalarize.rules.registry import Context, register
 from jaxscatter._scalarize.state import Collected, State
 
@@ -85,7 +86,7 @@ def _while(
     initial = operands[len(constants) :]
     test, reads = jaxprs.prune(compat.closed(cond_jaxpr), (True,))
     fixed = _handed_on(body_jaxpr, body_nconsts, len(initial))
-    state = State(builder, initial, context.out_avals, fixed=fixed, tested=reads[cond_nconsts:])
+    state = State(builder, initial, context.out_avals, context.eqn.outvars, fixed=fixed, tested=reads[cond_nconsts:])
 
     def goes_on(values: Sequence[AnyValue]) -> list[Node]:
         (result,) = context.inline(test, jaxprs.pick([*test_constants, *values], reads))
@@ -98,8 +99,22 @@ def _while(
     start = [*goes_on(state.initial), *state.scalars(state.initial)]
     body = builder.scope(step, [x.dtype for x in start])
     state.initialise()
-    _test, *final = builder.loop(start, body, iterations=workloads.counted_iterations(cond_jaxpr))
+    detail = Loop(workloads.counted_iterations(cond_jaxpr), most=_most_iterations(start, body, body.results[0]))
+    _test, *final = builder.loop(start, body, detail)
     return state.final(final)
+
+
+def _most_iterations(start: Sequence[Node], body: Scope, test: Node) -> float:
+    """A bound on a loop's iterations, if a part of its test stops a counter at a constant, as `max_steps` does."""
+    if test.op == "and":
+        return min(_most_iterations(start, body, part) for part in test.args)
+    if test.op == "lt" and test.args[1].known and test.args[1].dtype.kind == "i":
+        count, limit = test.args
+        one = test.builder.constant(1, count.dtype)
+        for first, old, new in zip(start, body.parameters, body.results, strict=True):
+            if new is count and first.known and new.op == "add" and set(new.args) == {old, one}:
+                return max(int(limit.detail) - int(first.detail), 1)
+    return math.inf
 
 
 # These parameters say which operands are constants and which are carried. `compat.scan_counts` reads them.
@@ -117,7 +132,8 @@ def _scan(context: Context, *operands: AnyValue, jaxpr: Any, length: int, revers
     if length <= 1 or is_short:
         return _unrolled_scan(context, iteration, initial, scanned, length=length, reverse=reverse)
     fixed = _handed_on(jaxpr, len(constants), len(initial))
-    state = State(builder, initial, context.out_avals[: len(initial)], fixed=fixed, tested=[False] * len(initial))
+    avals = context.out_avals[: len(initial)]
+    state = State(builder, initial, avals, context.eqn.outvars, fixed=fixed, tested=[False] * len(initial))
     return _looped_scan(context, iteration, state, scanned, length=length, reverse=reverse)
 
 
@@ -159,7 +175,8 @@ def _looped_scan(
     """A scan as a loop. What it steps through and what it stacks up lie in memory, since the index is not static."""
     builder = context.builder
     tables = [storage.indexable(builder, x) if x.size else x for x in scanned]
-    stacks = [Collected(builder, aval) for aval in context.out_avals[len(state.initial) :]]
+    results = list(zip(context.out_avals, context.eqn.outvars, strict=True))
+    stacks = [Collected(builder, aval, var) for aval, var in results[len(state.initial) :]]
 
     def step(_test: Node, count: Node, *carry: Node) -> list[Node]:
         number = indices.variable(count, length - 1)
@@ -175,7 +192,7 @@ def _looped_scan(
     state.initialise()
     for stack in stacks:
         stack.initialise()
-    _test, _count, *final = builder.loop(start, body, iterations=length)
+    _test, _count, *final = builder.loop(start, body, Loop(length))
     return [*state.final(final), *(stack.value() for stack in stacks)]
 
 

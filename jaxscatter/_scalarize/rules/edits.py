@@ -134,7 +134,7 @@ def _mul(context: Context, x: AnyValue, y: AnyValue, *, out_dtype: Any = None) -
 @on_edits("div")
 def _div(context: Context, x: AnyValue, y: AnyValue) -> Edited | None:
     """Divides each addend, only where the sum is too large to be made: an item with none may be 0 / 0."""
-    is_huge = isinstance(x, Edited) and x.dtype.kind == "f" and not storage.can_keep(x)
+    is_huge = isinstance(x, Edited) and x.dtype.kind == "f" and x.size * x.dtype.itemsize > storage.OPTIONAL_BYTES
     return _scaled(context, x, y, scalars.divide) if is_huge else None
 
 

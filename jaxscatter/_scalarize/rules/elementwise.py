@@ -56,7 +56,30 @@ def _map(context: Context, function: Callable[..., Scalar], operands: Sequence[V
 def _map_traced(context: Context, function: Callable[..., Array], operands: Sequence[Value]) -> Value:
     """Like `_map`, for a scalar JAX function."""
     dtypes = [widened(aval.dtype) for aval in context.in_avals]
-    return _map(context, functools.partial(context.call, function, dtypes), operands, FUNCTION_LENGTH)
+    call = functools.partial(context.call, function, dtypes)
+    aval = context.out_aval
+    if context.builder.may_spread and aval.size >= arrays.SPREAD_FUNCTIONS and not arrays.is_large(aval.shape):
+        return _map_in_lanes(context, call, list(map(held, operands)))
+    return _map(context, call, operands, FUNCTION_LENGTH)
+
+
+def _map_in_lanes(context: Context, function: Callable[..., Scalar], operands: Sequence[np.ndarray]) -> np.ndarray:
+    """Applies a long function to held arrays by a loop, once to each distinct choice of items that is no constant."""
+    builder = context.builder
+    aval = context.out_aval
+    choices = list(zip(*(np.broadcast_to(x, aval.shape).flat for x in operands), strict=True))
+    distinct = [xs for xs in dict.fromkeys(choices) if not all(part.known for x in xs for part in scalars.parts(x))]
+    results = {}
+    if len(distinct) >= arrays.SPREAD_FUNCTIONS:
+        shape = (len(distinct),)
+        tables = [storage.indexable(builder, arrays.array(column, shape)) for column in zip(*distinct, strict=True)]
+
+        def at(index: Sequence[Index]) -> Scalar:
+            return function(*(table.at(index) for table in tables))
+
+        looped = Table(shape=shape, dtype=widened(aval.dtype), at=at, cost=FUNCTION_LENGTH)
+        results = dict(zip(distinct, storage.held_by_one_loop(builder, looped).flat, strict=True))
+    return arrays.array((results[xs] if xs in results else function(*xs) for xs in choices), aval.shape)
 
 
 def _operand_type(context: Context) -> np.dtype:

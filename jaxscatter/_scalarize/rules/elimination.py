@@ -17,7 +17,7 @@ from jaxscatter._core.program import Shape
 from jaxscatter._scalarize import arrays, indices, loops, scalars, storage
 from jaxscatter._scalarize.arrays import Item, Table, Value
 from jaxscatter._scalarize.indices import Index
-from jaxscatter._scalarize.ir import Builder, Node
+from jaxscatter._scalarize.ir import Builder, Loop, Node
 from jaxscatter._scalarize.rules.registry import Context
 from jaxscatter._scalarize.scalars import Complex, Scalar
 from jaxscatter._scalarize.storage import Scratch
@@ -76,7 +76,7 @@ def _fold(
     initial = [first <= last, first, *carry]
     typical_iterations = max(most // (2 * stride), 1)
     _test, rest, *final = builder.loop(
-        initial, builder.scope(iteration, [x.dtype for x in initial]), iterations=typical_iterations
+        initial, builder.scope(iteration, [x.dtype for x in initial]), Loop(typical_iterations)
     )
     return indices.variable(rest, most), final
 

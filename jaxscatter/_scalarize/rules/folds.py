@@ -80,12 +80,17 @@ def _along_lines(
     loops.for_each(builder, tuple(x.shape[other] for other in arrays.other_axes(x, axis)), line, most=1)
 
 
+def _terms(builder: Builder, x: Value) -> Table:
+    """A large array to be reduced. Spread code computes it first, with neighbours in its lanes and not pieces."""
+    return storage.indexable(builder, storage.for_loop(builder, x) if builder.spreads else x)
+
+
 def _register_reduction(name: str, fold: Fold) -> None:
     @register(name, ignores=["out_sharding"], checks={"reduction_order": is_any_order})
     def rule(context: Context, x: Value, *, axes: Sequence[int]) -> Value:
         aval = context.out_aval
         is_large = arrays.is_large(x.shape)
-        table = storage.indexable(context.builder, x) if is_large else arrays.static_table(held(x), aval.dtype)
+        table = _terms(context.builder, x) if is_large else arrays.static_table(held(x), aval.dtype)
 
         def terms(index: Sequence[Index], which: Sequence[Index]) -> Scalar | None:
             term = table.at(contractions.merge_axes(axes, which, index))

@@ -220,7 +220,7 @@ def _join(context: Context, pieces: Sequence[Value], axis: int) -> Value:
         return found
 
     joined = arrays.derived(builder, context.out_aval, at, tables, cost=len(pieces), stream=stream)
-    if not isinstance(joined, Table) or joined.is_shared or not storage.can_keep(joined):
+    if not isinstance(joined, Table) or joined.is_shared or not storage.can_keep(builder, joined):
         return joined
     # A run-time index would compute an item of every piece, so it reads a copy. Without one, the copy is dropped.
     return dataclasses.replace(joined, at=storage.copied(builder, joined, joined.dtype).at, cost=0)

@@ -13,16 +13,19 @@ from jax import Array, lax
 
 from jaxscatter._core import jaxprs
 from jaxscatter._core.dtypes import BOOL, FLOAT32, FLOAT64, widened
-from jaxscatter._scalarize import arrays, contractions, scalars, storage
+from jaxscatter._scalarize import arrays, contractions, loops, scalars, storage
 from jaxscatter._scalarize.arrays import Table, Value, held
 from jaxscatter._scalarize.contractions import Contraction, Product, Term
 from jaxscatter._scalarize.indices import Index
+from jaxscatter._scalarize.ir import Builder
 from jaxscatter._scalarize.rules import folds
 from jaxscatter._scalarize.rules.registry import Context, define, register
 from jaxscatter._scalarize.scalars import Unsupported
 
 # A contraction of up to this many products is unrolled.
 _UNROLLED_PRODUCTS = 2048
+# In spread code, a right factor that this many rows meet is worth a copy.
+_PACKED_FROM = 4
 
 # Each kind of number holds those of a lower rank.
 _RANKS = {"b": 0, "i": 1, "u": 1, "f": 2, "c": 3}
@@ -71,6 +74,19 @@ def _is_unrolled(left: _Factor, right: _Factor, aval: Any) -> bool:
     return min(in_left * right.free_size(), in_right * left.free_size()) <= _UNROLLED_PRODUCTS
 
 
+def _packed(builder: Builder, factor: _Factor) -> _Factor:
+    """A copy of a right factor with its columns last, so that lanes along the results load whole vectors of it."""
+    table = storage.indexable(builder, factor.x)
+    if not storage.can_keep(builder, table):
+        return factor
+    order = [*factor.batch, *factor.summed, *factor.free]
+    places = np.argsort(order).tolist()
+    shape = tuple(table.shape[axis] for axis in order)
+    moved = Table(shape=shape, dtype=table.dtype, at=lambda index: table.at(loops.pick(index, places)))
+    copy = storage.copied(builder, moved, table.dtype)
+    return _Factor(copy, loops.pick(places, factor.batch), loops.pick(places, factor.summed))
+
+
 @register("dot_general", ignores=["out_sharding"], checks={"reduction_order": folds.is_any_order})
 def _dot_general(
     context: Context, x: Value, y: Value, *, dimension_numbers: Any, precision: Any, preferred_element_type: Any
@@ -89,6 +105,8 @@ def _dot_general(
     left = _Factor(x, x_batch, x_summed)
     right = _Factor(y, y_batch, y_summed)
     is_unrolled = _is_unrolled(left, right, aval)
+    if builder.may_spread and not is_unrolled and right.free and left.free_size() >= _PACKED_FROM:
+        right = _packed(builder, right)
 
     def table_of(factor: _Factor, other: _Factor) -> Table:
         if is_unrolled:

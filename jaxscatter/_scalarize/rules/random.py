@@ -87,9 +87,7 @@ def _hashes(context: Context, operands: Sequence[Value], shape: Shape) -> Value:
     if arrays.is_large(shape):
         return arrays.derived(builder, jax.ShapeDtypeStruct(shape, PACKED), at, tables, cost=_HASH_OPERATIONS)
     looped = Table(shape=shape, dtype=PACKED, at=at, cost=_HASH_OPERATIONS)
-    with arrays.unrolling(UNROLLED_HASHES):
-        kept = storage.copied(builder, looped, PACKED)
-    return held(kept)
+    return storage.held_by_one_loop(builder, looped)
 
 
 @register("threefry2x32")

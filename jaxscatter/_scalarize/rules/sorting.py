@@ -131,7 +131,7 @@ def _sorted_places(builder: Builder, length: int, keys_at: Callable[[Index], lis
     """The places of a long line in the order of their keys. The place is the last key, which makes that stable."""
     dtypes = [*(key.dtype for key in keys_at(0)), INT32]
     columns = [storage.Scratch(builder, (length,), dtype) for dtype in dtypes]
-    storage.check_bytes(length * sum(dtype.itemsize for dtype in dtypes))
+    storage.check_bytes(builder, length * sum(dtype.itemsize for dtype in dtypes))
     network = storage.constant_table(builder, _network(length))
 
     def put(place: Index, entry: Sequence[Scalar]) -> None:

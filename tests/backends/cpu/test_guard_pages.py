@@ -141,6 +141,19 @@ def test_bodies_and_products(guarded, random, elements):
     assert_close((results[1], js.linalg.mm(a, a)), (a.swapaxes(1, 2), a.astype(float) @ a))
 
 
+@pytest.mark.parametrize("length", [17, 43])
+def test_lanes_along_an_elements_own_axes(guarded, random, length):
+    x = values(random, (1, length, 3))
+    ids = _hostile(random, (1, length), length)
+    near_the_end = np.arange(length, dtype=np.int32)[None] + 5
+
+    def body(x, ids, run):
+        stacked = jax.lax.scan(lambda row, _: (row[::-1] + 1, row), x[:, 0], length=70)[1]
+        return x[::-1] * 2, x.ravel()[ids], x[:, 1][run], x[:, 2].at[ids].add(1), x[:, 0].at[run].set(2), stacked
+
+    assert_close(js.map(body)(x, ids, near_the_end), jax.vmap(body)(*map(jnp.asarray, (x, ids, near_the_end))))
+
+
 def _overrun():
     jit.call = functools.partial(_call_on_guarded_buffers, shortened=1)
     js.segment_sum(jnp.ones(100), jnp.zeros(100, int), 1, implementation="native").block_until_ready()

@@ -102,17 +102,17 @@ class CpuKernel(Assembly):
 
     @contextlib.contextmanager
     def repeat(self, test: Callable[[], Value], unroll: bool = False) -> Iterator[None]:
-        """A while loop. Unrolling costs compile time, so LLVM may do it only where it is asked to."""
-        head = self.new_name()
+        """A while loop. Unrolling costs compile time, so LLVM may do it only where it is asked to.
+
+        The test stands again at the end, since a long kernel does not get the pass that would move it there.
+        """
         body = self.new_name()
         end = self.new_name()
-        self.line(f"br label {head}")
-        self.begin(head)
         self.line(f"br {test()}, label {body}, label {end}")
         self.begin(body)
         yield
         note = self.loop_note("unroll.full" if unroll else "unroll.disable")
-        self.line(f"br label {head}, !llvm.loop {note}")
+        self.line(f"br {test()}, label {body}, label {end}, !llvm.loop {note}")
         self.begin(end)
 
     def hide_loop(self) -> None:

@@ -93,6 +93,34 @@ def _store_by_lane(starts: Sequence[Pointer], offsets: Sequence[int], values: Se
             start[first] = squares[row].pick(range(left, left + count))
 
 
+def load_strided(pointer: Pointer, base: Integer, step: int, offsets: Sequence[int], lanes: int) -> list[Value]:
+    """`load` with one base, for offsets that may reach past the step, as those of a stencil do."""
+    vectors: dict[int, Value] = {}
+    for window in _windows(offsets, step):
+        vectors |= zip(window, load(pointer, base, step, window, lanes), strict=True)
+    return [vectors[offset] for offset in offsets]
+
+
+def store_strided(
+    pointer: Pointer, base: Integer, step: int, offsets: Sequence[int], values: Sequence[Value], lanes: int
+) -> None:
+    """The inverse of `load_strided`."""
+    vectors = dict(zip(offsets, values, strict=True))
+    for window in _windows(offsets, step):
+        within = [offset - window[0] for offset in window]
+        store(pointer + window[0], base, step, within, [vectors[offset] for offset in window], lanes)
+
+
+def _windows(offsets: Iterable[int], step: int) -> list[list[int]]:
+    """The offsets in order, in groups that each lie within one step."""
+    windows: list[list[int]] = []
+    for offset in sorted(set(offsets)):
+        if not windows or offset - windows[-1][0] >= abs(step):
+            windows.append([])
+        windows[-1].append(offset)
+    return windows
+
+
 def _load_by_calls(pointer: Pointer, base: Integer, step: Integer, offsets: Sequence[int], lanes: int) -> list[Value]:
     vectors: dict[int, Value] = {}
     staging = _staging(pointer, lanes)

@@ -61,14 +61,18 @@ class Vectorizer:
         args = [self._kernel.value(x, node.dtype) for x, node in zip(args, function.parameters, strict=True)]
         self._values = {}
         self._lanes = lanes
-        self._varying = {node for node, x in zip(function.parameters, args, strict=True) if x.lanes > 1}
+        self._mark_varying(function, [node for node, x in zip(function.parameters, args, strict=True) if x.lanes > 1])
+        return self._scope(function, args, None)
+
+    def _mark_varying(self, scope: Scope, parameters: Sequence[Node]) -> None:
+        """Finds all that differs between the lanes, if these parameters do."""
+        self._varying = set(parameters)
         # A loop carries what varies back to its start, so marking repeats until it finds nothing new.
-        while lanes > 1:
+        while self._lanes > 1:
             marked = len(self._varying)
-            self._find_varying(function)
+            self._find_varying(scope)
             if len(self._varying) == marked:
                 break
-        return self._scope(function, args, None)
 
     def _find_varying(self, scope: Scope) -> None:
         """Marks what can differ between lanes. The results of a branch or a loop are marked as (node, number)."""

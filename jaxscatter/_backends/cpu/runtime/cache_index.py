@@ -34,7 +34,7 @@ class CachedCall(NamedTuple):
         return list(results[: len(operands.initials)])
 
 
-def _identity(layout: Layout) -> str | None:
+def _identity(layout: Layout, spreads: bool) -> str | None:
     """All that decides a layout's kernel and its tasks, apart from the versions. None if it is not to be kept."""
     if layout.program.row_axes is not None or not cache.is_on():
         return None
@@ -43,12 +43,12 @@ def _identity(layout: Layout) -> str | None:
         return None
     # The rules trace JAX functions, on which any of JAX's settings may bear.
     settings = sorted(item for item in jax.config.values.items() if "cache" not in item[0])
-    return f"{work}{machine.host()}{machine.caches()}{machine.threads()}{settings}"
+    return f"{work}{spreads}{machine.host()}{machine.caches()}{machine.threads()}{settings}"
 
 
 def keep(frame: Frame) -> None:
     """Notes in the cache how to call the kernel of a finished frame."""
-    identity = _identity(frame.layout) if frame.element.values.size() >= _LONG_BODY else None
+    identity = _identity(frame.layout, frame.element.spreads) if frame.element.values.size() >= _LONG_BODY else None
     if identity is None:
         return
     kernel = frame.kernel
@@ -68,9 +68,9 @@ def keep(frame: Frame) -> None:
     cache.write("call", identity, file.getvalue())
 
 
-def find(layout: Layout) -> CachedCall | None:
+def find(layout: Layout, spreads: bool) -> CachedCall | None:
     """Loads the kernel that was kept for this layout, if there is one."""
-    identity = _identity(layout)
+    identity = _identity(layout, spreads)
     content = None if identity is None else cache.read("call", identity)
     if content is None:
         return None

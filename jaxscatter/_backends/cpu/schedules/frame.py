@@ -50,13 +50,24 @@ def _is_read_once(layout: Layout, access: Access, lane_axis: int | None) -> bool
     return bool(access.lookups) or any(access.strides[axis] for axis in layout.element_axes)
 
 
+def element_of(layout: Layout, lane_axis: int | None, spreads: bool) -> element.Element:
+    return element.build(layout, INT64, None if spreads else lane_axis, spreads=spreads)
+
+
 class Frame:
     """A kernel for one layout. The `extras` are further arguments of the schedule's own."""
 
-    def __init__(self, layout: Layout, operands: Operands, lane_axis: int | None, extras: Sequence[Array] = ()) -> None:
+    def __init__(
+        self,
+        layout: Layout,
+        operands: Operands,
+        lane_axis: int | None,
+        extras: Sequence[Array] = (),
+        spreads: bool = False,
+    ) -> None:
         self.layout = layout
         self.program = layout.program
-        self.element = element.build(layout, INT64, lane_axis)
+        self.element = element_of(layout, lane_axis, spreads)
         kernel = CpuKernel(machine.host())
         self.kernel = kernel
         self.ids = [kernel.argument(x) for x in operands.ids]
@@ -83,7 +94,9 @@ class Frame:
         return list(results[: len(self.outputs)])
 
     def may_be_long(self) -> bool:
-        return self.work() > _LONG_WORK or holds(self.program.body, Kind.UNBOUNDED)
+        if holds(self.program.body, Kind.UNBOUNDED):
+            return self.layout.elements * self.element.values.most_operations() > _LONG_WORK
+        return self.work() > _LONG_WORK
 
     def work(self) -> float:
         """A rough count of cycles."""
@@ -92,7 +105,8 @@ class Frame:
         moved = 0
         for access in layout.outputs:
             moved += min(access.nbytes, 4 * layout.elements * layout.row_size(access))
-        return layout.elements * (2 + operations / 16) + moved / 8
+        in_a_cycle = 4 if self.element.spreads else 16
+        return layout.elements * (2 + operations / in_a_cycle) + moved / 8
 
     def stride(self, access: Access, stride: int) -> Integer:
         return stride if self.layout.is_fixed(access, stride) else self.kernel.size(stride)
@@ -119,6 +133,12 @@ class Frame:
         args = [*old, *new]
         lanes = max(x.lanes for x in args)
         return self.run(self.element.combines[number], args, lanes)
+
+    def combine_items(self, number: int, old: Sequence[Value], new: Sequence[Value]) -> list[Value]:
+        """`combine` for the parts of several items."""
+        parts = self.layout.outputs[number].parts
+        items = [slice(first, first + parts) for first in range(0, len(old), parts)]
+        return [x for item in items for x in self.combine(number, old[item], new[item])]
 
     def _is_contraction(self, number: int) -> bool:
         """Whether an output sums products that are no variable of the user's, and so need no rounding of their own."""

@@ -1,4 +1,4 @@
-"""The `lanes` schedule: one element in each SIMD lane, for any body."""
+"""The schedules for any body: `lanes` has one element in each SIMD lane, and `spread` the items of one element."""
 
 from __future__ import annotations
 
@@ -13,12 +13,13 @@ from jaxscatter._backends.cpu import machine
 from jaxscatter._backends.cpu.llvm import memory
 from jaxscatter._backends.cpu.llvm.builder import Task
 from jaxscatter._backends.cpu.llvm.pointers import Pointer, Variable
-from jaxscatter._backends.cpu.llvm.values import Integer, Value
+from jaxscatter._backends.cpu.llvm.spread import Spreader
+from jaxscatter._backends.cpu.llvm.values import Integer, Value, floor_power_of_two
 from jaxscatter._backends.cpu.llvm.vectorize import Vectorizer
 from jaxscatter._backends.cpu.runtime import cache_index
 from jaxscatter._backends.cpu.schedules.copies import Copies
 from jaxscatter._backends.cpu.schedules.drains import Drains
-from jaxscatter._backends.cpu.schedules.frame import Frame, Point, WriteTarget
+from jaxscatter._backends.cpu.schedules.frame import Frame, Point, WriteTarget, element_of
 from jaxscatter._backends.cpu.schedules.pieces import PIECE
 from jaxscatter._backends.cpu.schedules.streams import Streams
 from jaxscatter._core.drift import RUN, can_drift
@@ -26,6 +27,7 @@ from jaxscatter._core.dtypes import INT64, part_type
 from jaxscatter._core.layout import Layout
 from jaxscatter._core.program import Operands
 from jaxscatter._scalarize import element, passes
+from jaxscatter._scalarize.ir import Scope
 
 # A block of up to this many items is committed by straight code; a larger one by a loop.
 _UNROLLED = 16
@@ -45,9 +47,7 @@ def plan(layout: Layout) -> tuple[int, int]:
     axis = layout.element_rank - 1
     if layout.grid[axis] < 2 * width:
         axis = max(reversed(layout.element_axes), key=lambda other: layout.grid[other])
-    if layout.grid[axis] < width:
-        return axis, 1
-    return axis, width
+    return axis, min(width, floor_power_of_two(layout.grid[axis]))
 
 
 def _affordable(width: int, work: element.Element) -> int:
@@ -66,19 +66,25 @@ def _interleaved(width: int, layout: Layout, work: element.Element) -> int:
     return 2 * width if is_short_loop and has_registers and is_possible else width
 
 
-def element_of(layout: Layout) -> element.Element:
+def uncached_code(layout: Layout, schedule: str) -> Scope | None:
+    """Builds an element's work, unless its kernel is in the persistent cache. Raises `Unsupported`."""
     lane_axis, _ = plan(layout)
-    return element.build(layout, INT64, lane_axis)
+    spreads = schedule == "spread"
+    return None if cache_index.find(layout, spreads) else element_of(layout, lane_axis, spreads).values
 
 
-def lanes(layout: Layout, operands: Operands) -> list[Array]:
-    cached = cache_index.find(layout)
+def lanes(layout: Layout, operands: Operands, spreads: bool = False) -> list[Array]:
+    cached = cache_index.find(layout, spreads)
     if cached is not None:
         return cached.call(operands)
-    frame = _build(layout, operands)
+    frame = _build(layout, operands, spreads)
     results = frame.call()
     cache_index.keep(frame)
     return results
+
+
+def spread(layout: Layout, operands: Operands) -> list[Array]:
+    return lanes(layout, operands, spreads=True)
 
 
 def _inner_axes(layout: Layout, lane_axis: int) -> list[int]:
@@ -87,10 +93,10 @@ def _inner_axes(layout: Layout, lane_axis: int) -> list[int]:
     return later if not any(layout.accumulating) and layout.count(later) <= _SHORT_AXES else []
 
 
-def _build(layout: Layout, operands: Operands) -> Frame:
+def _build(layout: Layout, operands: Operands, spreads: bool) -> Frame:
     lane_axis, width = plan(layout)
-    frame = Frame(layout, operands, lane_axis)
-    width = _affordable(_interleaved(width, layout, frame.element), frame.element)
+    frame = Frame(layout, operands, lane_axis, spreads=spreads)
+    width = 1 if spreads else _affordable(_interleaved(width, layout, frame.element), frame.element)
     streamed = frame.element.streamed
     kernel = frame.kernel
     length = frame.grid[lane_axis]
@@ -124,7 +130,9 @@ def _run_vector(
     found = frame.lookup(point, width)
     streams = Streams(frame, memories, width, is_fresh=kernel.vector(range(width)) >= repeated)
     run = Vectorizer(kernel, frame.buffers, streams)
-    kernel.outlines = frame.element.values.size() > _LONG_BODY
+    if frame.element.spreads:
+        run = Spreader(kernel, frame.buffers, memories, frame.combine_items)
+    kernel.outlines = width > 1 and frame.element.values.size() > _LONG_BODY
     results = frame.element.split(run(frame.element.values, [*point, *found], width))
     streams.finish()
     lane_axis, _ = plan(frame.layout)
