@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import io
+import os
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -72,7 +74,40 @@ def whole_data(links: int, floor: bool = False, worlds: int = 4096) -> Race:
     )
 
 
+def humanoids(worlds: int, steps: int) -> Race:
+    """MJX's own humanoid, with contacts, under `js.fuse`. One world has no `vmap`."""
+    with contextlib.redirect_stdout(io.StringIO()):
+        import mujoco
+        from mujoco import mjx, rollout
+
+    model = mujoco.MjModel.from_xml_path(str(Path(mjx.__file__).parent / "test_data/humanoid/humanoid.xml"))
+    robot = mjx.put_model(model)
+    rest = mjx.make_data(robot)
+
+    def velocities(positions: Array, controls: Array) -> Array:
+        start = rest.replace(qpos=positions, ctrl=controls)
+        return jax.lax.scan(lambda data, _: (mjx.step(robot, data), None), start, length=steps)[0].qvel
+
+    def engine(positions: np.ndarray, controls: np.ndarray) -> Callable[[], Any]:
+        """MuJoCo's C engine, in f64, with a thread for each core. A state is the time, positions and velocities."""
+        threads = min(worlds, os.cpu_count() or 1)
+        pool = rollout.Rollout(nthread=threads if threads > 1 else 0)
+        states = np.pad(positions.reshape(worlds, -1).astype(float), [(0, 0), (1, model.nv)])
+        held = np.repeat(controls.reshape(worlds, 1, -1).astype(float), steps, axis=1)
+        return partial(pool.rollout, model, [mujoco.MjData(model) for _ in range(threads)], states, held)
+
+    batch = (worlds,) if worlds > 1 else ()
+    random = np.random.default_rng(0)
+    pose = model.key_qpos[0] if model.nkey else model.qpos0
+    args = pose + random.uniform(-0.01, 0.01, (*batch, model.nq)), random.uniform(-0.3, 0.3, (*batch, model.nu))
+    stock = jax.vmap(velocities) if batch else velocities
+    args = [x.astype(np.float32) for x in args]
+    return Race(args=args, ours=js.fuse(stock), stock=stock, peers={"mujoco": engine}, tolerance=1e-2)
+
+
 CASES = [
+    Case("fuse: MJX, one humanoid, 20 steps", partial(humanoids, 1, steps=20), cpu=3, needs="mujoco"),
+    Case("fuse: MJX, 1,024 humanoids, 4 steps", partial(humanoids, 1024, steps=4), needs="mujoco"),
     Case("MJX: step of 4,096 worlds, 2 links", partial(states, 2), cpu=20, needs="mujoco"),
     Case("MJX: step of 4,096 worlds, 4 links on a floor", partial(states, 4, floor=True), cpu=20, needs="mujoco"),
     Case("MJX: step of 4,096 worlds, 10 links", partial(states, 10), cpu=5, needs="mujoco"),

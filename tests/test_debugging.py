@@ -16,7 +16,7 @@ from jaxscatter._core.dtypes import BOOL, INT32
 from jaxscatter._core.program import Along, By, Input
 from jaxscatter._primitives import pipeline
 from jaxscatter._scalarize import ir_tools, passes
-from jaxscatter._scalarize.ir import Builder, Node
+from jaxscatter._scalarize.ir import Builder, Loop, Node
 from tests.gpu_checks import compile_for_gpu
 
 F32 = np.dtype("f4")
@@ -32,7 +32,7 @@ def countdown():
         return [rest > 0, rest]
 
     def function(x, count):
-        _, last = builder.loop([builder.true, x], builder.scope(step, [BOOL, F32]))
+        _, last = builder.loop([builder.true, x], builder.scope(step, [BOOL, F32]), Loop(iterations=None))
         return [last * count.convert(F32)]
 
     return builder.scope(function, [F32, INT32])
@@ -42,7 +42,7 @@ def test_scalar_code_prints():
     function = passes.finish(countdown())
     assert ir_tools.text(function).splitlines() == [
         "(%0: float32, %1: int32) {",
-        "  %2 = while True, %0",
+        "  %2 = while True, %0 <serial>",
         "  (%3: bool, %4: float32) {",
         "    %5: float32 = sub %4, 1.5",
         "    %6: bool = gt %5, 0.0",

@@ -132,7 +132,8 @@ def _report(samples: Sequence[Sample]) -> None:
         )
     overhead = 1e-9 * rates[0][_OVERHEAD]
     speedups = measured[:, 0] / measured[:, 1]
-    is_taken = estimated[:, 0] - overhead >= timing.MARGIN * (estimated[:, 1] - overhead)
+    margin = timing.MARGIN_OF_FEW if flags.FLAGS.alone else timing.MARGIN
+    is_taken = estimated[:, 0] - overhead >= margin * (estimated[:, 1] - overhead)
     for name, got in (("the model's choice", np.where(is_taken, speedups, 1)), ("the best", np.maximum(speedups, 1))):
         print(f"{name}: {np.exp(np.log(got).mean()):.2f}× on geometric average, and {got.min():.2f}× at worst")
     for number in sorted(np.flatnonzero(is_taken & (speedups < 0.9)), key=speedups.__getitem__):

@@ -1,5 +1,6 @@
 """Programs of many kinds, each raced with and without `js.fuse` round it. None is in the fit of the cost model."""
 
-from benchmarks.programs import arrays, games, images, loops, science, solvers, statistics
+from benchmarks.programs import arrays, games, images, loops, science, solvers, statistics, unbatched
 
-CASES = [case for module in (loops, arrays, images, games, science, solvers, statistics) for case in module.CASES]
+_MODULES = loops, unbatched, arrays, images, games, science, solvers, statistics
+CASES = [case for module in _MODULES for case in module.CASES]

@@ -109,7 +109,7 @@ def series(count=200_000):
 
 
 CASES = [
-    Case("fuse: Jaxley, 40 neurons", neurons, cpu=NO_LOSS, needs="jaxley"),
+    Case("fuse: Jaxley, 40 neurons", neurons, cpu=2, needs="jaxley"),
     Case("fuse: JaxPM, three steps of 64³ particles", cosmos, cpu=2, needs="jaxpm"),
     Case("fuse: JaxPM, three steps, gradient", functools.partial(cosmos, gradient=True), cpu=2.5, needs="jaxpm"),
     Case("fuse: interpax, tricubic, 100,000 points", tricubic, cpu=2.5, needs="interpax"),

@@ -32,6 +32,7 @@ class Part:
         is_last: whether the elements lie along the array's last axis, so that neighbours lie side by side.
         density: the share of its items that may not be zero.
         sharers: how many elements have the same own part, as along an axis of the grid that the array lacks.
+        is_known: whether it follows from constants alone.
     """
 
     shape: Shape
@@ -40,6 +41,7 @@ class Part:
     is_last: bool = False
     density: float = 1
     sharers: int = 1
+    is_known: bool = False
 
     @classmethod
     def of(cls, aval: Any, is_own: bool, shape: Shape | None = None, is_last: bool = False) -> Part:
@@ -237,6 +239,7 @@ def add_jaxpr(steps: list[WorkStep], jaxpr: Any, arguments: Sequence[Part]) -> l
 
     def constant(value: Any, aval: Any) -> Part:
         part = Part.of(aval, is_own=False)
+        part.is_known = True
         if isinstance(value, np.ndarray) and value.ndim:
             part.density = density(value)
         return part
@@ -247,6 +250,9 @@ def add_jaxpr(steps: list[WorkStep], jaxpr: Any, arguments: Sequence[Part]) -> l
 def add_equation(steps: list[WorkStep], eqn: JaxprEqn, operands: Sequence[Part]) -> list[Part]:
     if is_a(eqn, Kind.ANY_CALL) and len(compat.closed(callee(eqn)).in_avals) == len(operands):
         return add_jaxpr(steps, callee(eqn), operands)
+    if eqn.primitive.name == "custom_linear_solve":
+        _, _, constants, _, right_side = jaxprs.split(operands, *eqn.params["const_lengths"])
+        return add_jaxpr(steps, eqn.params["jaxprs"].solve, [*constants, *right_side])
     is_own = any(part.is_own for part in operands)
     blocks: list[WorkBlock] = []
     own_results: Sequence[bool] = [is_own] * len(eqn.outvars)
@@ -272,6 +278,8 @@ def add_step(
 ) -> None:
     if is_a(eqn, Kind.REARRANGE) or eqn.primitive.name == "convert_element_type":
         results[0].density = operands[0].density
+    for part in results:
+        part.is_known = not blocks and not part.is_own and all(operand.is_known for operand in operands)
     steps.append(WorkStep(eqn.primitive.name, eqn.params, operands, results, blocks, iterations(eqn)))
 
 

@@ -90,14 +90,14 @@ def _why(context: FuseContext, eqn: JaxprEqn) -> Cause:
     """The first cause that holds, in the order in which the planner meets them."""
     if cause := _missing_rule(eqn):
         return cause
-    if eqn in context.refusals:
-        return context.refusals[eqn].cause
-    if not fusion.is_slow_in_xla(eqn):
-        return _XLA_IS_FAST
     longest = max((axis_map.size for axis_map in context.axis_maps(eqn)), default=1)
     blocked = context.axis_maps.blocked.get(eqn)
     if not context.rule.has_enough(longest) and blocked and context.rule.has_enough(blocked.length):
         return _why_blocked(context, eqn)
+    if eqn in context.refusals:
+        return context.refusals[eqn].cause
+    if not fusion.is_slow_in_xla(eqn):
+        return _XLA_IS_FAST
     if not context.rule.has_enough(longest):
         return Cause(Ground.LIMIT, f"a kernel needs an axis of {context.rule.fewest_elements:,} independent elements")
     if not context.rule.is_seed(eqn):

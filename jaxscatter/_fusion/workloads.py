@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -33,7 +34,7 @@ class _Parts:
 
     def __call__(self, atom: Any, place: Place) -> Part:
         if not isinstance(atom, Var):
-            return Part.of(atom.aval, is_own=False)
+            return dataclasses.replace(Part.of(atom.aval, is_own=False), is_known=True)
         if (atom, place) not in self.known:
             shape = cut_shape(shape_of(atom), place, self._grid)
             axis = place[-1] if place else None
@@ -42,6 +43,7 @@ class _Parts:
             part.sharers = math.prod(count for count, found in zip(self._grid, place, strict=True) if found is None)
             numbers = self._graph.numbers_behind(atom)
             part.density = 1 if numbers is None or not np.ndim(numbers) else workloads.density(numbers)
+            part.is_known = numbers is not None and not part.is_own
             self.known[atom, place] = part
         return self.known[atom, place]
 

@@ -153,7 +153,7 @@ class Element:
         most_bytes = _COPIED_BYTES if self.lane_axis is None else storage.OPTIONAL_BYTES
         homes = {}
         for number, place in places.items():
-            var = jaxpr.outvars[number]
+            var: Any = jaxpr.outvars[number]
             aval = self._program.body.out_avals[number]
             is_stored = not self.layout.accumulates(number) and not self.layout.outputs[number].lookups
             is_long = aval.size * aval.dtype.itemsize > most_bytes

@@ -197,6 +197,10 @@ class Loop(NamedTuple):
     order: Order = Order.SERIAL
     most: float | None = None
 
+    def __str__(self) -> str:
+        order = self.order.name.lower()
+        return order if self.iterations is None else f"{order}, {self.iterations} times"
+
 
 @dataclasses.dataclass(eq=False)
 class Slot:

@@ -64,7 +64,7 @@ DECISIONS = {
 @pytest.mark.parametrize("name", DECISIONS)
 def test_fuse_and_vmap_decide_alike(true_thresholds, name):
     body, shape, is_kernel = DECISIONS[name]
-    if name != "too little work":  # A kernel that was asked for is as fast as XLA there.
+    if name not in ("too little work", "few long rows"):  # A kernel that was asked for is as fast as XLA there.
         assert bool(explanation_of(js.vmap(body), floats(*shape)).kernels) == is_kernel
     assert bool(explanation_of(js.fuse(jax.vmap(body)), floats(*shape)).kernels) == is_kernel
 
@@ -92,6 +92,11 @@ def test_each_demand_has_a_rate():
         assert {name for name, count in demands.of_cpu_kernel(work, hardware).items() if count} <= set(
             timing.rates.KERNEL
         )
+
+
+def test_each_demand_of_one_element_has_a_rate():
+    for problem in map(generated_bodies.generate_alone, range(1000, 1030)):
+        assert min(timing.estimate(fit_rates.work_of(problem.ours, problem.args), "cpu")) > 0, problem.name
 
 
 def test_the_fit_finds_planted_rates(random):

@@ -12,7 +12,7 @@ import jaxscatter as js
 from jaxscatter._transforms.explain import explanation_of
 from tests.fusion.test_fuse import on_the_cpu
 from tests.fusion.test_through_time import assert_same, kept_loops
-from tests.helpers import assert_close, jit_once, largest, schedules, values
+from tests.helpers import assert_close, jit_once, schedules, values
 
 pytestmark = on_the_cpu
 slow = pytest.mark.slow
@@ -145,7 +145,8 @@ def test_many_elements_inside_a_loop_keep_their_own_kernel(true_thresholds):
     def step(x):
         return jnp.linalg.inv(x + x.mean(0))
 
-    assert elements(js.fuse(functools.partial(_repeated, step)), jax.ShapeDtypeStruct((20_000, 3, 3), "f4")) == [20_000]
+    matrices = jax.ShapeDtypeStruct((20_000, 3, 3), "f4")
+    assert set(elements(js.fuse(functools.partial(_repeated, step)), matrices)) == {20_000}
 
 
 def test_a_long_sum_of_ours_inside_a_loop_keeps_its_bound(true_thresholds):

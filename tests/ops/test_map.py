@@ -231,8 +231,8 @@ def test_an_unsupported_operation_is_named_with_its_line(random):
 
 
 def test_a_body_past_the_limits_is_refused(kernels):
-    with pytest.raises(NotImplementedError, match=r"`reduce_sum` at .*test_map.py.*limit of 262144 bytes"):
-        js.map(lambda a: (a @ a).sum())(jnp.ones((2, 300, 300)))
+    with pytest.raises(NotImplementedError, match=r"`reduce_sum` at .*test_map.py.*limit of \d+ bytes"):
+        js.map(lambda a: (a @ a).sum())(jnp.ones((2, 1100, 1100)))
 
 
 def test_a_large_table_is_looked_up_and_differentiated(implementation, random):

@@ -52,14 +52,14 @@ def clock(monkeypatch):
 @pytest.fixture
 def plant(monkeypatch):
     """Changes the results of the region with `PLANTED` elements."""
-    run = kernels._Kernel.run
+    run = kernels.StageKernel.run
 
     def install(change):
         def planted(kernel, values):
             results = run(kernel, values)
             return list(map(change, results)) if len(results[0]) == PLANTED else results
 
-        monkeypatch.setattr(kernels._Kernel, "run", planted)
+        monkeypatch.setattr(kernels.StageKernel, "run", planted)
 
     return install
 

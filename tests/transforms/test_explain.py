@@ -79,7 +79,7 @@ def few_rows(x):
         (with_a_mean, 4, "loop", Ground.PRIMITIVE, "meet in `reduce_sum` at test_explain.py"),
         (with_a_print, 4, "loop", Ground.PRIMITIVE, "has a side effect"),
         (with_a_long_state, 70_000, "loop", Ground.LIMIT, "limit"),
-        (unbatched, 4, "loop", Ground.LIMIT, "16 independent elements"),
+        (unbatched, 4, "loop", Ground.ESTIMATE, "not be clearly faster"),
         (dense, 64, "product", Ground.ESTIMATE, "large products"),
         (long_sort, 64, "sort", Ground.LIMIT, "16 independent elements"),
         (few_rows, 4, "gather", Ground.ESTIMATE, "too little work"),
@@ -123,10 +123,10 @@ def test_the_text_is_a_summary_then_regions_by_work_with_repeats_merged():
         for _ in range(30):
             small = jnp.sort(small, axis=1) * 2
             small -= small.mean(0)
-            table = table[jnp.arange(20) % 7]
+            table = table[jnp.arange(3000) % 7]
         return small, jnp.linalg.inv(large), table
 
-    args = floats(20_000, 8), floats(900_000, 3, 3), floats(20, 2)
+    args = floats(20_000, 8), floats(900_000, 3, 3), floats(3000, 2)
     summary, first, *others = js.explain(js.fuse(layers))(*args).splitlines()
     kernels = len(explanation_of(js.fuse(layers), *args).kernels)
     assert kernels > 30

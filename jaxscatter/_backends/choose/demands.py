@@ -134,7 +134,10 @@ class _Xla:
         gathered: set[Part] = set()
         # Those that a row program would compute. It takes in their reductions too.
         in_rows: set[Part] = set()
+        products = {part for step in block.steps if step.is_a(Kind.PRODUCT) for part in step.results}
         for step in block.steps:
+            if self._elements == 1 and step.is_a(Kind.TRANSPOSE) and step.operands[0] in products:
+                continue  # XLA swaps the factors.
             if not self._counts_shared and not any(part.is_own for part in (*step.operands, *step.results)):
                 continue
             for part in step.operands[1:] if step.is_a(Kind.LOOKUP | Kind.WRITE) else step.operands:
@@ -229,7 +232,9 @@ class _Xla:
         elif traits.cost is Cost.HASH:
             yield "short hash" if _is_short(step.results[0]) else "hash", shared_out
         elif step.is_a(Kind.JOIN):
-            kind = "join of short rows" if _last_side(step.results[0]) < SHORT_AXIS else "join of long rows"
+            side = _last_side(step.results[0])
+            is_short = side < (WIDE_ROW if side == _last_side(step.operands[0]) else SHORT_AXIS)
+            kind = "join of short rows" if is_short else "join of long rows"
             yield kind, self._all(step.results[0]) / self._threads(subject)
         elif step.is_a(Kind.TRANSPOSE):
             yield "transposition", self._all(subject) / self._threads(subject)
@@ -267,21 +272,28 @@ class _Xla:
             yield "looped multiplication", multiplications / self._threads(subject)
             return
         yield "product call", multiplications / math.prod(sides)
-        yield "product item", sum(map(self._all, (left, right, *step.results)))
         is_one = multiplications == math.prod(sides)
+        # A wide matrix is not packed for one vector.
+        if not (is_one and min(sides) == 1 and sorted(sides)[1] >= 2 * WIDE_ROW):
+            yield "product item", sum(map(self._all, (left, right, *step.results)))
         yield "multiplication", multiplications / (self._hardware.threads if is_one else 1)
 
 
 def of_xla(
-    work: Workload, hardware: Hardware, *, has_row_programs: bool = False, counts_shared: bool = False
+    work: Workload,
+    hardware: Hardware,
+    *,
+    has_row_programs: bool = False,
+    counts_shared: bool = False,
+    is_in_loop: bool = False,
 ) -> Demands:
     """By default the work that the elements share is left out, as a kernel is never counted on to speed that up."""
     xla = _Xla(work.elements, hardware, has_row_programs, counts_shared)
-    xla.block(work.block, times=1)
+    xla.block(work.block, times=1, is_in_loop=is_in_loop)
     # XLA is spared these, which the walk above has counted and for which a kernel needs a loop of XLA's.
     for part in work.unstored:
         xla.traffic("read", part, -1)
-        xla.traffic("write", part, -1)
+        xla.traffic("write again" if is_in_loop else "write", part, -1)
     return xla.demands
 
 

@@ -338,12 +338,12 @@ class CostRule:
         if are_few:
             steps = [step._replace(times=self.iterations(step)) for step in work.block.steps]
             work = work._replace(block=work.block._replace(steps=steps))
-        times = timing.estimate(work, self.platform, has_row_programs=True)
+        times = timing.estimate(work, self.platform, has_row_programs=True, is_in_loop=self._is_in_loop)
         kinds = {traits_of(step.name).kind for step in work.block.steps}
         if Kind.PROGRAM in kinds and not saved:
             return times, "it is one of our kernels already"
         if are_few or not self._is_named:
-            reason = times.why_no_kernel(timing.MARGIN)
+            reason = times.why_no_kernel(timing.MARGIN_OF_FEW if are_few else timing.MARGIN)
             is_little = (times.xla if reason else times.gain) < _LEAST_GAIN
             return times, TOO_LITTLE if is_little and (are_few or not work.is_open_ended) else reason
         if any(kind in _SERIAL | Kind.SORT | Kind.CUMULATIVE for kind in kinds):

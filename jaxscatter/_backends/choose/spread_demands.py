@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import dataclasses
 import math
 from collections.abc import Iterator
 
@@ -48,7 +49,7 @@ class _Core:
 
     def block(self, block: WorkBlock, times: float) -> None:
         users = collections.Counter(part for step in block.steps for part in set(step.operands))
-        for step in (step for step in block.steps if step.results):
+        for step in (step for step in block.steps if step.results and not step.results[0].is_known):
             if step.blocks:
                 self._control(step, times)
                 continue
@@ -68,7 +69,8 @@ class _Core:
                 if part in rewritten or step.is_a(Kind.BRANCH):
                     self.store(part, repeats)
         for part in step.results:
-            self.store(part, times)
+            is_stacked = step.is_a(Kind.SCAN) and part.shape[:1] == (step.times,)
+            self.store(dataclasses.replace(part, shape=(part.items,)) if is_stacked else part, times)
 
     def _counts(self, step: WorkStep) -> Iterator[tuple[str, float]]:
         cost = step.traits.cost
@@ -127,11 +129,14 @@ class _Core:
         is_lookup = step.is_a(Kind.LOOKUP)
         rows = step.results[0] if is_lookup else step.updates
         indices, _ = step.indices
+        if step.operands[1].is_known and not is_spread(rows):  # It only names other scalars.
+            yield "scalar operation", rows.items
+            return
         yield "gathered row" if is_lookup else "scattered row", indices
         if indices == 1 and is_spread(rows):
             yield "stored vector", self._vectors(rows)
         else:
-            yield "gathered item" if is_lookup else "scattered item", rows.items - indices
+            yield "gathered item" if is_lookup else "scattered row", rows.items - indices
 
 
 def _is_along_rows(product: WorkStep) -> bool:

@@ -67,7 +67,6 @@ KERNEL = {
     "scalar multiplication": 0.0559,
     "scalar operation": 0.0509,
     "scalar term": 0.928,
-    "scattered item": 124,
     "scattered row": 1.14,
     "searched line item": 0.526,
     "stored vector": 0.536,

@@ -17,6 +17,8 @@ from jaxscatter._backends.cpu import machine
 
 # How many times faster a kernel must seem. Each estimate is off by about 1.45×, so below this the model cannot tell.
 MARGIN = 2
+# The estimates for a few elements are closer, by about 1.35× for XLA and 1.2× for a kernel.
+MARGIN_OF_FEW = 1.7
 # Fewer elements than this are small work for XLA, and a kernel speeds up what they share as much as the rest.
 FEW_ELEMENTS = 16
 # No generated body has a row program. It moves an item in about half the time that a lane looks one up.
@@ -27,6 +29,7 @@ _XLA_RATES["join of long rows"] /= 5
 _XLA_RATES_OF_FEW = _XLA_RATES | spread_rates.XLA
 # Its sorts are this much faster on the nearly sorted arrays that a loop often carries, and ours are not.
 _XLA_RATES_OF_FEW |= {name: _XLA_RATES_OF_FEW[name] / 3 for name in ("sort", "top k")}
+_LARGEST_OF_FEW = 1 << 14
 _SPREAD_RATES = rates.KERNEL | spread_rates.KERNEL
 # How many times faster spread code must seem than one element in each lane, whose estimate is the better tested.
 _SPREAD_MARGIN = 1.5
@@ -62,9 +65,8 @@ def seconds(counted: Demands, nanoseconds: Mapping[str, float]) -> float:
 
 def _on_cpu(work: Workload, spreads: bool) -> float:
     counted = (spread_demands.of_kernel if spreads else demands.of_cpu_kernel)(work, hardware())
-    if (
-        work.is_open_ended and work.elements >= FEW_ELEMENTS
-    ):  # A few microseconds are little beside what a long loop would lose.
+    # A few microseconds are little beside what a long loop would lose.
+    if work.is_open_ended and work.elements >= FEW_ELEMENTS:
         counted["call that may be long"] = counted["waking"] = 0
     return seconds(counted, _SPREAD_RATES if spreads else rates.KERNEL)
 
@@ -73,18 +75,29 @@ def prefers_spread(work: Workload) -> bool:
     """Whether a CPU's lanes run along each element's own axes, and not across the elements."""
     if work.elements == 1:
         return True
+    if work.elements < FEW_ELEMENTS:
+        return _on_cpu(work, spreads=True) < _on_cpu(work, spreads=False)
     if not any(spread_demands.is_spread(step.subject) for step in work.block.all_steps()):
         return False
     # Lanes lose far more than is counted once their arrays leave the core's cache.
-    margin = 1 if demands.of_cpu_kernel(work, hardware())["item beyond the own cache"] else _SPREAD_MARGIN
-    return margin * _on_cpu(work, spreads=True) < _on_cpu(work, spreads=False)
+    if demands.of_cpu_kernel(work, hardware())["item beyond the own cache"]:
+        return True
+    return _SPREAD_MARGIN * _on_cpu(work, spreads=True) < _on_cpu(work, spreads=False)
 
 
-def estimate(work: Workload, platform: str, has_row_programs: bool = False) -> Times:
-    """With `has_row_programs`, what is no such kernel may still move its wide rows by row programs."""
+def estimate(work: Workload, platform: str, has_row_programs: bool = False, is_in_loop: bool = False) -> Times:
+    """With `has_row_programs`, what is no such kernel may still move its wide rows by row programs.
+
+    Work that `is_in_loop` stands in the body of one of XLA's, which starts small operations far faster.
+    """
     if platform == "cuda":
         return Times(xla=gpu_timing.of_xla(work), kernel=gpu_timing.of_kernel(work))
     are_few = work.elements < FEW_ELEMENTS
-    of_xla = demands.of_xla(work, hardware(), has_row_programs=has_row_programs, counts_shared=are_few)
+    of_xla = demands.of_xla(
+        work, hardware(), has_row_programs=has_row_programs, counts_shared=are_few, is_in_loop=is_in_loop and are_few
+    )
     xla = seconds(of_xla, _XLA_RATES_OF_FEW if are_few else _XLA_RATES)
+    # Arrays past those of that fit are XLA's usual work.
+    if are_few and any(step.subject.items > _LARGEST_OF_FEW for step in work.block.all_steps() if not step.blocks):
+        xla = min(xla, seconds(of_xla, _XLA_RATES_OF_FEW | _XLA_RATES))
     return Times(xla=xla, kernel=_on_cpu(work, prefers_spread(work)))

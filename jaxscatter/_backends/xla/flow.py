@@ -88,7 +88,7 @@ def is_zero(atom: Any, known: set[Any]) -> bool:
     return not np.any(atom.val) if isinstance(atom, Literal) else atom in known
 
 
-class Loop(NamedTuple):
+class LoopFlow(NamedTuple):
     """A `while` or a `scan`.
 
     Attributes:
@@ -105,7 +105,7 @@ class Loop(NamedTuple):
     test: ClosedJaxpr | None
 
     @classmethod
-    def of(cls, eqn: JaxprEqn) -> Loop:
+    def of(cls, eqn: JaxprEqn) -> LoopFlow:
         params = eqn.params
         if eqn.primitive.name == "scan":
             first, carried = compat.scan_counts(eqn)
@@ -152,7 +152,7 @@ def _sum_with(eqn: JaxprEqn, place: int) -> Any:
         return None if is_broadcast else eqn.outvars[0]
     if name == "cond" or not is_control(eqn):
         return None
-    loop = Loop.of(eqn)
+    loop = LoopFlow.of(eqn)
     part = place - loop.skipped - loop.first
     return eqn.outvars[part] if 0 <= part < loop.carried and loop.only_adds_to(part) else None
 
@@ -220,7 +220,7 @@ class Variation:
             if which:
                 self._cases.save(eqn, branches)
             return [which.union(*cases) for cases in zip(*branches, strict=True)]
-        loop = Loop.of(eqn)
+        loop = LoopFlow.of(eqn)
         test_constants, constants, state, sliced = loop.split(operands)
         while True:
             test = Axes() if loop.test is None else self._through(loop.test, [*test_constants, *state])[0]

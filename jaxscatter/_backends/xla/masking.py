@@ -17,7 +17,7 @@ from jax import Array, lax
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 
 from jaxscatter._backends.xla import flow
-from jaxscatter._backends.xla.flow import Axes, Loop, Variation
+from jaxscatter._backends.xla.flow import Axes, LoopFlow, Variation
 from jaxscatter._backends.xla.grids import GridMaps
 from jaxscatter._backends.xla.totals import Total, TotalsPlan, as_updates, is_float
 from jaxscatter._core import jaxprs
@@ -80,14 +80,14 @@ def _cond(plan: TotalsPlan, active: Array, eqn: JaxprEqn, args: list[Any]) -> li
     return list(map(joined, *results))
 
 
-def _initial_state(plan: TotalsPlan, active: Array, eqn: JaxprEqn, loop: Loop, values: Sequence[Any]) -> list[Any]:
+def _initial_state(plan: TotalsPlan, active: Array, eqn: JaxprEqn, loop: LoopFlow, values: Sequence[Any]) -> list[Any]:
     _, _, atoms, _ = loop.split(eqn.invars)
     wanted = list(map(plan.is_total, eqn.outvars[: loop.carried]))
     return jax.tree.map(jnp.asarray, _totalled(plan, active, atoms, values, wanted))
 
 
 def _while(plan: TotalsPlan, active: Array, eqn: JaxprEqn, args: list[Any]) -> list[Any]:
-    loop = Loop.of(eqn)
+    loop = LoopFlow.of(eqn)
     test = loop.test
     assert test is not None
     test_constants, constants, initial, _ = loop.split(args)
@@ -121,7 +121,7 @@ def _while(plan: TotalsPlan, active: Array, eqn: JaxprEqn, args: list[Any]) -> l
 
 
 def _scan(plan: TotalsPlan, active: Array, eqn: JaxprEqn, args: list[Any]) -> list[Any]:
-    loop = Loop.of(eqn)
+    loop = LoopFlow.of(eqn)
     params = eqn.params
     _, constants, initial, sliced = loop.split(args)
     _, constant_axes, _, sliced_axes = loop.split(plan.variation.of_all(eqn.invars))

@@ -17,7 +17,7 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
 from jaxscatter._analysis.table import Kind, Linearity, is_a, traits
 from jaxscatter._backends.xla import flow
 from jaxscatter._backends.xla.adding import Updates
-from jaxscatter._backends.xla.flow import Axes, Loop, Variation
+from jaxscatter._backends.xla.flow import Axes, LoopFlow, Variation
 from jaxscatter._backends.xla.grids import GridMaps
 from jaxscatter._core import jaxprs
 from jaxscatter._core.dtypes import widened
@@ -90,7 +90,7 @@ class TotalsPlan:
         free = [is_free and is_large for is_free, is_large in zip(free, large, strict=True)]
         if eqn.primitive.name == "cond":
             return free
-        loop = Loop.of(eqn)
+        loop = LoopFlow.of(eqn)
         return [is_free and (part >= loop.carried or loop.only_adds_to(part)) for part, is_free in enumerate(free)]
 
     def _passed(self, eqn: JaxprEqn) -> Sequence[int]:
@@ -100,7 +100,7 @@ class TotalsPlan:
         if not any(summable) or name == "cond":
             return ()
         if flow.is_control(eqn):
-            loop = Loop.of(eqn)
+            loop = LoopFlow.of(eqn)
             return [loop.skipped + loop.first + part for part in range(loop.carried) if summable[part]]
         if places := self._linear_places(eqn):
             return places

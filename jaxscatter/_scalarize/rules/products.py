@@ -84,7 +84,7 @@ def _packed(builder: Builder, factor: _Factor) -> _Factor:
     shape = tuple(table.shape[axis] for axis in order)
     moved = Table(shape=shape, dtype=table.dtype, at=lambda index: table.at(loops.pick(index, places)))
     copy = storage.copied(builder, moved, table.dtype)
-    return _Factor(copy, loops.pick(places, factor.batch), loops.pick(places, factor.summed))
+    return _Factor(copy, [places[axis] for axis in factor.batch], [places[axis] for axis in factor.summed])
 
 
 @register("dot_general", ignores=["out_sharding"], checks={"reduction_order": folds.is_any_order})

@@ -32,8 +32,12 @@ thread.join()
 ENDLESS = """
 import os, signal, jax, jax.numpy as jnp, jaxscatter as js
 signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job inherits SIG_IGN.
-x = jnp.ones(16)
-endless = jax.jit(js.map(lambda x: jax.lax.while_loop(lambda y: y > 0, lambda y: y * x, x))).lower(x).compile()
+def body(x):
+    return jax.lax.while_loop(lambda y: y[0, 0] > 0, lambda y: jnp.linalg.inv(y) @ x, x)
+function, x = {{"many": (js.map(body), jnp.ones((16, 1, 1))), "one": (js.fuse(body), jnp.eye(3))}}[{elements!r}]
+lowered = jax.jit(function).lower(x)
+assert "jaxscatter_" in lowered.as_text()
+endless = lowered.compile()
 x.block_until_ready()
 try:
     print("started", flush=True)
@@ -49,8 +53,10 @@ def test_large_arrays_do_not_lie_on_the_callers_stack():
     assert (done.returncode, done.stdout) == (0, "18\n"), done.stderr
 
 
-def test_ctrl_c_does_not_wait_for_a_kernel():
-    with subprocess.Popen([sys.executable, "-c", ENDLESS], stdout=subprocess.PIPE, text=True) as process:
+@pytest.mark.parametrize("elements", ["many", "one"])
+def test_ctrl_c_does_not_wait_for_a_kernel(elements):
+    script = ENDLESS.format(elements=elements)
+    with subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE, text=True) as process:
         try:
             assert process.stdout.readline() == "started\n"
             with pytest.raises(subprocess.TimeoutExpired):

@@ -44,11 +44,10 @@ def _load_by_lane(starts: Sequence[Pointer], offsets: Sequence[int]) -> list[Val
     """Loads a few neighbouring scalars of each lane at a time, and transposes them."""
     vectors = {}
     for first, count in _runs(offsets, _SQUARE if len(starts) % _SQUARE == 0 else 1):
-        rows = [(start + first).load(count) for start in starts]
         if count == 1:
-            vectors[first] = join(rows)
+            vectors[first] = join([start[first] for start in starts])
             continue
-        padded = [row.pick(_padded(count)) for row in rows]
+        padded = [(start + first).load_first(count, _SQUARE) for start in starts]
         squares = [join(padded[i::_SQUARE]) for i in range(_SQUARE)]
         for i, vector in enumerate(_transposed(squares)[:count]):
             vectors[first + i] = vector

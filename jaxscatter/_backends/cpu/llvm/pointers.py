@@ -56,6 +56,19 @@ class Pointer:
             text += ", !invariant.load !{}"
         return emit(self.code, text, self._stored, lanes).convert(self.dtype)
 
+    def load_first(self, count: int, lanes: int) -> Value:
+        """A vector whose first lanes are loaded. It touches no memory past them, and the others hold anything."""
+        has_masks = self.code.machine.has("avx2") and self.dtype.itemsize >= 4
+        if count == floor_power_of_two(count) or not has_masks:
+            return self.load(count).pick([min(lane, count - 1) for lane in range(lanes)])
+        vector = type_name(self.dtype, lanes)
+        bits = f"{'f' if self.dtype.kind == 'f' else 'i'}{8 * self.dtype.itemsize}"
+        function = f"{vector} @llvm.masked.load.v{lanes}{bits}.p0"
+        self.code.declare(f"{function}(ptr, i32, <{lanes} x i1>, {vector})")
+        mask = ", ".join(f"i1 {int(lane < count)}" for lane in range(lanes))
+        operands = f"ptr {self.name}, i32 {self.dtype.itemsize}, <{lanes} x i1> <{mask}>, {vector} zeroinitializer"
+        return emit(self.code, f"call {function}({operands})", self.dtype, lanes)
+
     def store(self, value: Any) -> None:
         converted = half_precision.convert(as_value(self.code, value, self.dtype), self.dtype)
         head = floor_power_of_two(converted.lanes)

@@ -106,7 +106,7 @@ class _Iterations(Spreader):
         self._mark_varying(self._body, [self._counter])
         self._firsts: dict[Node, Value] = {}
         self._rising: set[Node] = set()
-        self._written = {node.args[0] for node in self._body.nodes if node.op in WRITES}
+        self._changed = {node.args[0] for node in self._body.nodes if node.op in WRITES}
         self._fresh: Value | None = None
         self._neighbours: dict[Node, list[Node]] = {}
         self._fetched: dict[Node, Value] = {}
@@ -119,7 +119,7 @@ class _Iterations(Spreader):
     def run(self) -> None:
         kernel = self._kernel
         lanes = self._lanes
-        rereads = any(x.op in ("fetch", "deposit") and x.args[0] in self._written for x in self._body.nodes)
+        rereads = any(x.op in ("fetch", "deposit") and x.args[0] in self._changed for x in self._body.nodes)
         for start in kernel.range(0, self._count, lanes):
             if self._count > lanes:
                 kernel.hide_loop()
@@ -144,9 +144,9 @@ class _Iterations(Spreader):
         return self._firsts[node] if node in self._varying else self._get(node)
 
     def _scope(self, scope: Scope, args: Sequence[Value], mask: Value | None) -> list[Value]:
-        groups = collections.defaultdict(list)
+        groups: dict[tuple[Node, ...], list[Node]] = collections.defaultdict(list)
         for node in scope.nodes:
-            if node.op == "fetch" and node.args[0] not in self._written:
+            if node.op == "fetch" and node.args[0] not in self._changed:
                 self._neighbours[node] = groups[node.args]
                 groups[node.args].append(node)
         return super()._scope(scope, args, mask)

@@ -257,10 +257,9 @@ class _Sink:
             with kernel.when(singles.ne(_NOWHERE).any()):
                 if self.log is not None:
                     self.log.note(singles)
-                if self._is_short_row:
-                    self._add_rows(position, own)
-                else:
-                    self._add_items(position, own)
+                # Unless the loads stay in order, LLVM takes each offset out of its vector, and before the test.
+                add = self._add_rows if self._is_short_row else self._add_items
+                add(position, own.in_order())
             with kernel.when(last.ne(current) | (self._iterations[position] >= PIECE)):
                 self._flush(position)
                 self._current[position] = last
