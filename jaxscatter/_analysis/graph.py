@@ -109,6 +109,12 @@ def extract(
     return ClosedJaxpr(jaxpr, [constants[var] for var in closed_over])
 
 
+def _holds(dtype: np.dtype, number: Any) -> bool:
+    """Whether a real number stays the same in a type."""
+    with np.errstate(all="ignore"):
+        return not isinstance(number, complex) and np.asarray(number).astype(dtype).item() == number
+
+
 class Graph:
     """Equations in an order in which they can run. None is dead. `inlined` says which calls to inline.
 
@@ -171,12 +177,18 @@ class Graph:
 
     def filling(self, atom: Any) -> Any:
         """The number in every item of an array that was filled with a constant. None for any other."""
+        dtypes = []
         while (eqn := self.producer(atom)) is not None:
-            if not is_a(eqn, Kind.VIEW):
+            if eqn.primitive.name == "convert_element_type":
+                dtypes.append(atom.aval.dtype)
+            elif not is_a(eqn, Kind.VIEW):
                 return None
             atom = eqn.invars[0]
         value = self.known(atom)
-        return np.asarray(value).item() if value is not None and np.size(value) == 1 else None
+        if value is None or np.size(value) != 1:
+            return None
+        number = np.asarray(value).item()
+        return number if all(_holds(dtype, number) for dtype in dtypes) else None
 
     def span(self, eqns: Iterable[JaxprEqn]) -> slice:
         """The stretch of `eqns` from the first of some to the last."""

@@ -16,8 +16,8 @@ from jaxscatter._core import jaxprs
 from jaxscatter._core.dtypes import SUPPORTED, Constant, widened
 from jaxscatter._core.id_order import last_id
 from jaxscatter._core.jaxprs import aval_of, shape_of
-from jaxscatter._core.program import Along, By, Dims, Grouping, Ids, Input, Output, Program, along, grid_axes
-from jaxscatter._core.reductions import Reduction
+from jaxscatter._core.program import Along, By, Dims, Grouping, Ids, Input, Output, Program, along, grid_axes, id_slots
+from jaxscatter._core.reductions import SUM, Reduction
 from jaxscatter._frontend.tracing.call import Request
 from jaxscatter._fusion.control import read
 from jaxscatter._primitives.primitive import program_p
@@ -72,6 +72,38 @@ class Draft(NamedTuple):
         is_guarded = program.guards in ((), tuple((slot,) for slot in range(len(program.ids))))
         has_windows = program.inputs[0].window or program.outputs[0].window
         return are_casts and is_same_type and is_guarded and not has_windows
+
+    @property
+    def _is_plain_copy(self) -> bool:
+        negates = any(eqn.primitive.name == "neg" for eqn in self.program.body.eqns)
+        return self.is_copy and bool(self.columns) and not negates
+
+    def _takes_every_slot(self, dims: Dims) -> bool:
+        return sorted(id_slots(dims)) == list(range(len(self.columns)))
+
+    def lookup(self) -> Input | None:
+        """For a gather, JAX's or ours: the input that gives the same items."""
+        if not self._is_plain_copy:
+            return None
+        (spec,) = self.program.inputs
+        (output,) = self.program.outputs
+        if (
+            output.dims != along(range(len(self.program.grid)))
+            or output.initial
+            or not self._takes_every_slot(spec.dims)
+        ):
+            return None
+        return spec.replace(fill=output.fill) if self.program.guards else spec
+
+    @property
+    def adds_rows(self) -> bool:
+        """Whether it is a scatter, JAX's or ours, that adds one array as it is."""
+        if not self._is_plain_copy:
+            return False
+        (spec,) = self.program.inputs
+        (output,) = self.program.outputs
+        is_sum = output.reduction is SUM and not output.overwrites
+        return is_sum and spec.dims == along(range(len(self.program.grid))) and self._takes_every_slot(output.dims)
 
 
 def reduction_of(eqn: JaxprEqn) -> Reduction | None:

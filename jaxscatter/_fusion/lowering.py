@@ -16,19 +16,21 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn, Var
 from jax.interpreters import mlir
 
 from jaxscatter._analysis import counts, rounding
+from jaxscatter._analysis.graph import Graph
 from jaxscatter._analysis.table import Kind, is_a
 from jaxscatter._backends import choose
 from jaxscatter._backends.choose import fusion
 from jaxscatter._backends.choose.compile_time import OVER_BUDGET, Budget
+from jaxscatter._backends.choose.rewriting import RewriteRule
 from jaxscatter._backends.cpu.runtime import jit
 from jaxscatter._backends.environment import Environment
 from jaxscatter._core import compat, debugging, jaxprs, places
 from jaxscatter._frontend.tracing.call import ENCLOSING, RegionKey, Request, fuse_p, is_recomputed, with_enclosed_bodies
-from jaxscatter._fusion import causes, residuals, rows, same_bits, selection
+from jaxscatter._fusion import causes, residuals, rewrites, rows, same_bits, selection
 from jaxscatter._fusion.context import BuiltRegion, FuseContext, Replacement
 from jaxscatter._fusion.control import AxisMaps
 from jaxscatter._fusion.inlining import lowered_graph
-from jaxscatter._fusion.records import Cause, Fused, Ground
+from jaxscatter._fusion.records import Cause, Fused, Ground, Rewritten
 from jaxscatter._primitives import lowering, notes, sharding
 from jaxscatter._primitives.primitive import program_p, sharded_as
 
@@ -41,6 +43,8 @@ _MAX_PLANS = 4
 
 # The positions in a graph of the equations whose results a region gives.
 _Results = frozenset[int]
+# This position stands for all the rewrites of a graph.
+_REWRITING = -1
 
 _budget: contextvars.ContextVar[Budget | None] = contextvars.ContextVar("budget", default=None)
 
@@ -120,8 +124,9 @@ def _fused(jaxpr: ClosedJaxpr, request: Request, environment: Environment, refus
     if request.twins is None:
         jaxpr = residuals.recomputed(jaxpr, request)
     graph = lowered_graph(jaxpr, environment.platform)
+    is_rewritten = request.twins is None and _REWRITING not in refused and _rewrite(graph, request, environment)
     numbers = {var: number for number, eqn in enumerate(graph.eqns) for var in eqn.outvars}
-    structure = hash(tuple((eqn.primitive.name, *(var.aval for var in eqn.outvars)) for eqn in graph.eqns))
+    structure = _structure(graph)
 
     @contextlib.contextmanager
     def guarded(results: Sequence[Var]) -> Iterator[None]:
@@ -162,10 +167,31 @@ def _fused(jaxpr: ClosedJaxpr, request: Request, environment: Environment, refus
     def is_changed(eqn: JaxprEqn) -> bool:
         return eqn.primitive is _region_p or (is_a(eqn, ENCLOSING) and fusion.may_gain(eqn))
 
-    if not any(map(is_changed, graph.eqns)):
+    if not is_rewritten and not any(map(is_changed, graph.eqns)):
         return jaxpr
     graph.reset([with_enclosed_bodies(eqn, request) if is_changed(eqn) else eqn for eqn in graph.eqns])
     return graph.jaxpr()
+
+
+def _structure(graph: Graph) -> int:
+    return hash(tuple((eqn.primitive.name, *(var.aval for var in eqn.outvars)) for eqn in graph.eqns))
+
+
+def _rewrite(graph: Graph, request: Request, environment: Environment) -> bool:
+    """Makes the rewrites that pay, and says whether any did. `js.compare` takes or leaves those of a graph together."""
+    key = (_structure(graph), _REWRITING)
+    if request.regions is not None and key not in request.regions:
+        return False
+    try:
+        made = list(rewrites.apply(graph, RewriteRule(request.options, environment), request))
+    except Exception as error:  # Whatever broke, XLA can still do the work.
+        raise _RegionError(error, frozenset([_REWRITING])) from error
+    notes.add(
+        lambda: [
+            Rewritten(name=request.name, key=key, place=places.of(eqn, request.caller), text=text) for text, eqn in made
+        ]
+    )
+    return bool(made)
 
 
 def _as_jaxpr(parent: ClosedJaxpr, replacement: Replacement) -> Any:
@@ -256,7 +282,7 @@ def _lower_region(ctx: Any, *args: Any, jaxpr: ClosedJaxpr, describe: Any, posit
         raise _RegionError(error, positions) from error
     # The work that its elements share may have regions of its own.
     steps = [note for note in noted if isinstance(note, notes.Step)]
-    notes.add(lambda: [describe(steps), *(note for note in noted if isinstance(note, Fused))])
+    notes.add(lambda: [describe(steps), *(note for note in noted if isinstance(note, Fused | Rewritten))])
     return results
 
 

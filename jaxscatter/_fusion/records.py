@@ -80,3 +80,12 @@ class Fused(NamedTuple):
     saved: int | None
     times: Times | None
     steps: Sequence[Step]
+
+
+class Rewritten(NamedTuple):
+    """One rewrite, with the place of the equation that led to it."""
+
+    name: str
+    key: RegionKey
+    place: Place | None
+    text: str

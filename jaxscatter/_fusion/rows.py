@@ -122,18 +122,10 @@ def _is_stored(context: FuseContext, var: Var) -> bool:
 def _lookup(context: FuseContext, eqn: JaxprEqn) -> tuple[Draft, Input] | None:
     """For a gather, JAX's or ours: its draft, and the input that gives the same items."""
     draft = context.draft(eqn)
-    if draft is None or not draft.is_copy or any(step.primitive.name == "neg" for step in draft.program.body.eqns):
+    spec = draft and draft.lookup()
+    if draft is None or spec is None or any(draft.inputs[0].aval.sharding.spec):
         return None
-    program = draft.program
-    (spec,) = program.inputs
-    (output,) = program.outputs
-    is_dense = output.dims == tuple(map(Along, range(len(program.grid)))) and not output.initial
-    if not is_dense or not program.ids or sorted(id_slots(spec.dims)) != list(range(len(program.ids))):
-        return None
-    is_sharded = any(draft.inputs[0].aval.sharding.spec)
-    if is_sharded or program.options.implementation != context.request.options.implementation:
-        return None
-    return draft, spec.replace(fill=output.fill) if program.guards else spec
+    return (draft, spec) if draft.program.options.implementation == context.request.options.implementation else None
 
 
 class _Read(NamedTuple):

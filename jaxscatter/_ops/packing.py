@@ -83,13 +83,14 @@ def from_dense(dense: ArrayLike, segment_ids: ArrayLike | Segments, **options: U
 
 
 def compact(
-    keep: ArrayLike, data: Any, *, size: int, fill_value: Any = 0, **options: Unpack[OptionKeywords]
+    keep: ArrayLike, data: Any = None, *, size: int, fill_value: Any = 0, **options: Unpack[OptionKeywords]
 ) -> tuple[Any, Array]:
     """Packs the rows that are kept, in their order: `data[keep]` with a static size.
 
     Args:
         keep: booleans whose shape is a prefix of the data's.
-        data: an array with a row for each element, or a tuple or a dict of such arrays.
+        data: an array with a row for each element, or a tuple or a dict of such arrays. By default, the position
+            of each element in the flattened `keep`.
         size: static. If more rows are kept, the first `size` are.
         fill_value: a static number for the places after the last row.
         **options: see `options`.
@@ -101,12 +102,18 @@ def compact(
         >>> packed, count = js.compact(jnp.array([True, False, True]), jnp.array([5, 6, 7]), size=4, fill_value=-1)
         >>> print(packed, count)
         [ 5  7 -1 -1] 2
+        >>> print(*js.compact(jnp.array([True, False, True]), size=3, fill_value=-1))
+        [ 0  2 -1] 2
     """
     size = checks.size(size, "size")
     keep = checks.array(keep, "keep")
     if keep.dtype != BOOL:
         raise TypeError(f"keep has dtype {keep.dtype}; pass booleans, such as `x != 0`")
     elements, count = ordering.select("compact", keep, size, resolve(options))
+    if data is None:
+        positions = elements.astype(int)
+        fill = checks.fill(fill_value, positions.dtype).value
+        return jnp.where(elements < keep.size, positions, fill), count.astype(int)
 
     def packed(x: Any) -> Array:
         rows = flattened(checks.per_element(x, keep.shape, "data", "keep"), keep.ndim)

@@ -1,4 +1,4 @@
-"""Routines on integers: grouping elements by their ids, and sorting within the groups. They have no derivative."""
+"""Routines that have no derivative: grouping elements by their ids, sorting within the groups, and the like."""
 
 from __future__ import annotations
 
@@ -13,10 +13,11 @@ from jax import Array, ShapeDtypeStruct, lax
 from jax.interpreters import batching
 
 from jaxscatter._backends.choose import ordering as choose
-from jaxscatter._backends.cpu.routines import runs, selecting, sort
+from jaxscatter._backends.cpu.routines import prefixes, runs, selecting, sort
 from jaxscatter._backends.xla import ordering as portable
 from jaxscatter._core import id_order, jaxprs
 from jaxscatter._core.program import Grouping, Options
+from jaxscatter._core.reductions import Reduction
 from jaxscatter._primitives import lowering, notes, sharding
 from jaxscatter._primitives.primitive import result_type, varying_together
 
@@ -102,12 +103,34 @@ def spread(name: str, offsets: Array, count: int, options: Options) -> list[Arra
 
 def select(name: str, keep: Array, size: int, options: Options) -> list[Array]:
     """The numbers of the first `size` elements that are kept, then `keep.size` in each place left; and their count."""
+    elements, count = select_in_lines(name, keep[None], size, options)
+    return [elements[0], count[0]]
+
+
+def select_in_lines(name: str, keep: Array, size: int, options: Options) -> list[Array]:
+    """`select` for each item of the first axis."""
+    lines = keep.shape[0]
     dtype = id_order.index_type(keep.size)
-    results = (ShapeDtypeStruct((size,), dtype), ShapeDtypeStruct((), dtype))
+    results = (ShapeDtypeStruct((lines, size), dtype), ShapeDtypeStruct((lines,), dtype))
     routine = Routine(
         name=name, portable=portable.select, native=selecting.select, static=(size,), results=results, options=options
     )
     return routine(keep)
+
+
+def running(name: str, reduction: Reduction, lines: Array, options: Options) -> Array:
+    """For each item of `[lines, length]`, the reduction of its line up to it."""
+    results = (ShapeDtypeStruct(lines.shape, lines.dtype),)
+    routine = Routine(
+        name=name,
+        portable=portable.running,
+        native=prefixes.running,
+        static=(reduction,),
+        results=results,
+        options=options,
+    )
+    (result,) = routine(lines)
+    return result
 
 
 def _over_batches(routine: Routine, function: Function, mapping: Callable[..., Any], *args: Array) -> list[Array]:

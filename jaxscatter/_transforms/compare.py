@@ -21,7 +21,7 @@ from jaxscatter._backends import environment
 from jaxscatter._core import prng
 from jaxscatter._core.dtypes import is_inexact
 from jaxscatter._frontend.tracing.call import RegionKey
-from jaxscatter._fusion.records import Fused
+from jaxscatter._fusion.records import Fused, Rewritten
 from jaxscatter._primitives import notes
 from jaxscatter._transforms.explanation import Explanation, bytes_text, counted, grouped, source_lines
 from jaxscatter._transforms.fuse import fuse, fuse_only, name_of
@@ -55,6 +55,7 @@ class Report:
     error: float
     fastest: Callable[..., Any]
     _verdicts: Sequence[tuple[Fused, Outcome]]
+    _rewrites: Sequence[tuple[Rewritten, Outcome]]
     _lines: Sequence[str]
 
     def __repr__(self) -> str:
@@ -66,6 +67,7 @@ class Report:
             for group in groups
             for region, verdict in group[:1]
         ]
+        lines[:0] = dict.fromkeys(f"rewrite at {x.place}, {x.text}: {verdict.value}" for x, verdict in self._rewrites)
         if len(lines) > _MOST_PRINTED + 1:
             lines[_MOST_PRINTED:] = [f"... and {len(lines) - _MOST_PRINTED} more"]
         return "\n".join([*self._lines, *lines, *environment.description()])
@@ -115,6 +117,7 @@ class _Build(NamedTuple):
     compile_seconds: float
     temporary_bytes: int
     regions: list[Fused]
+    rewrites: list[Rewritten]
 
 
 class _Race(NamedTuple):
@@ -144,7 +147,8 @@ class _Comparison:
         race = _race(self._stock, whole)
         # The other regions only keep XLA from rounding what these do, and come and go with them.
         regions = [region for region in whole.regions if region.saved is not None]
-        keys = list(dict.fromkeys(region.key for region in regions))
+        # Rewrites are tried first, since regions are found in what they give.
+        keys = list(dict.fromkeys([*(x.key for x in whole.rewrites), *(region.key for region in regions)]))
         lines = [
             f"{name_of(self._f)}: {race.speedup:.2f} times the speed of stock JAX, with an error of {error:.2g}"
             + ("" if agrees else ", which is over the tolerance"),
@@ -152,7 +156,7 @@ class _Comparison:
             _build_line("fused", whole, race.after),
         ]
         # With no region the two programs are the same, and a race only shows the noise.
-        if agrees and (race.speedup >= 1 or not whole.regions):
+        if agrees and (race.speedup >= 1 or not (whole.regions or whole.rewrites)):
             verdicts = dict.fromkeys(keys, Outcome.KEPT)
             fastest = fuse(self._f)
         else:
@@ -166,7 +170,10 @@ class _Comparison:
             else:
                 lines.append("fastest: stock")
         pairs = [(region, verdicts[region.key]) for region in regions]
-        return Report(speedup=race.speedup, error=error, fastest=fastest, _verdicts=pairs, _lines=lines)
+        rewrites = [(rewrite, verdicts[rewrite.key]) for rewrite in whole.rewrites]
+        return Report(
+            speedup=race.speedup, error=error, fastest=fastest, _verdicts=pairs, _rewrites=rewrites, _lines=lines
+        )
 
     def _search(
         self, keys: list[RegionKey], of_whole: Outcome, started: float
@@ -212,6 +219,7 @@ class _Comparison:
             compile_seconds=time.perf_counter() - start,
             temporary_bytes=getattr(compiled.memory_analysis(), "temp_size_in_bytes", 0),
             regions=Explanation.of(noted).regions,
+            rewrites=Explanation.of(noted).rewrites,
         )
 
     def _check(self, build: _Build) -> tuple[float, bool]:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 from jaxscatter._core.jaxprs import Declined
 from jaxscatter._core.places import Place
 from jaxscatter._core.program_tools import type_text
-from jaxscatter._fusion.records import Fused, Left
+from jaxscatter._fusion.records import Fused, Left, Rewritten
 from jaxscatter._primitives.notes import Step
 
 Item = TypeVar("Item")
@@ -22,12 +22,14 @@ class Explanation(NamedTuple):
     """How a function is lowered.
 
     Attributes:
+        rewrites: those that `fuse` made before it looked for regions.
         regions: those that `fuse` found, by falling work.
         operations: the steps outside them, in the order of the program.
         left: what `fuse` leaves to XLA, by falling work.
         declined: the calls of `vmap` and `fuse` that are plain JAX throughout.
     """
 
+    rewrites: list[Rewritten]
     regions: list[Fused]
     operations: list[Step]
     left: list[Left]
@@ -39,6 +41,7 @@ class Explanation(NamedTuple):
             return [note for note in notes if isinstance(note, kind)]
 
         return cls(
+            rewrites=those(Rewritten),
             regions=sorted(those(Fused), key=lambda region: -region.work),
             operations=those(Step),
             left=sorted(those(Left), key=lambda left: -left.work),
@@ -59,6 +62,7 @@ class Explanation(NamedTuple):
             regions[_MOST_REGIONS:] = [f"... and {len(regions) - _MOST_REGIONS} regions with less work"]
         lines = [
             self._summary(),
+            *map(_rewrite_line, grouped(self.rewrites, lambda rewrite: (rewrite.name, rewrite.text))),
             *regions,
             *_merged(map(_step_line, self.operations)),
             *(f"{name}: left as plain JAX ({reason})" for name, reason in self.declined),
@@ -70,7 +74,8 @@ class Explanation(NamedTuple):
         kernels = counted(len(self.kernels), "kernel") if self.kernels else "No kernel"
         fused = f", from {counted(len(self.regions), 'fused region')}" if self.regions else ""
         left = f" XLA keeps {_nouns(self.left)}." if self.left else ""
-        return f"{kernels}{fused}.{left}"
+        rewrites = f", after {counted(len(self.rewrites), 'rewrite')}" if self.rewrites else ""
+        return f"{kernels}{fused}{rewrites}.{left}"
 
 
 def grouped(items: Iterable[Item], key: Callable[[Item], Hashable]) -> list[list[Item]]:
@@ -126,6 +131,11 @@ def source_lines(region: Fused) -> str:
     if others:
         extent.append(counted(len(others), "other file"))
     return f"{region.head} ({'; '.join(extent)})" if extent else str(region.head)
+
+
+def _rewrite_line(group: Sequence[Rewritten]) -> str:
+    first = group[0]
+    return f"{first.name}{_at(x.place for x in group)}: {counted(len(group), 'rewrite')}; {first.text}"
 
 
 def _region_line(region: Fused) -> str:

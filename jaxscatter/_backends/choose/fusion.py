@@ -85,8 +85,8 @@ def has_symbolic_shapes(eqns: Iterable[JaxprEqn]) -> bool:
 
 
 def may_gain(eqn: JaxprEqn) -> bool:
-    """Whether an equation is or holds one that a region may start from."""
-    if compat.sparse_definition(eqn) or equinox.is_defined(eqn):
+    """Whether an equation is or holds one that a region or a rewrite may start from."""
+    if compat.sparse_definition(eqn) or equinox.is_defined(eqn) or is_a(eqn, Kind.CUMULATIVE):
         return True
     return is_slow_in_xla(eqn) or any(map(_holds_a_gain, jaxprs.inner_jaxprs(eqn)))
 

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxscatter._core.id_order import group, index_type
+from jaxscatter._core.reductions import Reduction
 
 
 def sort_within(keys: Array, order: Array, offsets: Array) -> tuple[Array]:
@@ -28,13 +31,20 @@ def spread(offsets: Array, count: int) -> tuple[Array, Array]:
 
 
 def select(keep: Array, size: int) -> tuple[Array, Array]:
-    """The numbers of the first `size` elements that are kept, then `keep.size` in each place left; and their count."""
-    dtype = index_type(keep.size)
+    """For each line: the first `size` elements that are kept, then its length in each place left; and their count."""
+    return jax.vmap(lambda line: _select(line, size, index_type(keep.size)))(keep)
+
+
+def _select(keep: Array, size: int, dtype: np.dtype) -> tuple[Array, Array]:
     flat = keep.reshape(-1)
     places = jnp.where(flat, flat.cumsum(dtype=dtype) - 1, size)
     # What is not kept has a place too, since checkify reports a write that is dropped.
     elements = jnp.full(size + 1, flat.size, dtype).at[jnp.minimum(places, size)].set(lax.iota(dtype, flat.size))
     return elements[:size], flat.sum(dtype=dtype)
+
+
+def running(lines: Array, reduction: Reduction) -> tuple[Array]:
+    return (lax.associative_scan(reduction.combine, lines, axis=1),)
 
 
 def at_ranks(order: Array, offsets: Array, ranks: Array) -> Array:

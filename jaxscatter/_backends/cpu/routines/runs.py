@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
 from jax import Array
 
 from jaxscatter._backends.cpu import machine
 from jaxscatter._backends.cpu.llvm.builder import CpuKernel, Task
 from jaxscatter._backends.cpu.llvm.pointers import Pointer, Variable
 from jaxscatter._backends.cpu.llvm.values import Integer, Value
+from jaxscatter._backends.cpu.routines.radix import WIDE_DIGIT, Digit, Pairs, SharedRuns
 from jaxscatter._backends.cpu.runtime import jit
 from jaxscatter._backends.cpu.schedules.frame import task_count
 from jaxscatter._core.dtypes import INT32, INT64
@@ -21,7 +20,10 @@ _SHORT_RUN = 96
 _DIGIT = 8
 # From this length on, a pass that is saved outweighs the further counts of a wider digit.
 _LONG_RUN = 1 << 14
-_WIDE_DIGIT = 11
+# From this length, a run that would keep one thread busy for longer than the others is sorted by all of them.
+_SHARED_RUN = 1 << 16
+# Each of so many tasks adds up the counts of all.
+_MOST_SHARERS = 32
 # Cycles to sort one key.
 _WORK = 24
 # How many elements ahead a key is asked for.
@@ -75,35 +77,6 @@ def sort_within(keys: Array, order: Array, offsets: Array) -> tuple[Array]:
     return (_SortWithin(keys, order, offsets).call(),)
 
 
-class _Pairs(NamedTuple):
-    """Keys, each beside its element, so that moving both touches one line."""
-
-    pointer: Pointer
-
-    def key(self, place: Value) -> Value:
-        return self.pointer[2 * place]
-
-    def element(self, place: Value) -> Value:
-        return self.pointer[2 * place + 1].convert(INT32)
-
-    def put(self, place: Value, key: Value, element: Value) -> None:
-        self.pointer[2 * place] = key
-        self.pointer[2 * place + 1] = element.convert(key.dtype)
-
-    def unless(self, test: Value, other: _Pairs) -> _Pairs:
-        return _Pairs(self.pointer.unless(test, other.pointer))
-
-
-class _Digit(NamedTuple):
-    """Some neighbouring bits of every key."""
-
-    shift: Value
-    mask: Value
-
-    def of(self, key: Value) -> Value:
-        return (key >> self.shift.convert(key.dtype)).convert(INT64) & self.mask
-
-
 class _SortWithin:
     """The order and the offsets may be the caller's, so each is made safe before it is used as an index."""
 
@@ -116,13 +89,18 @@ class _SortWithin:
         self._order = kernel.argument(order)
         self._offsets = kernel.argument(offsets)
         self._sorted = kernel.result(keys.shape, INT32)
-        self._first, self._second = (_Pairs(kernel.result([count, 2], keys.dtype)) for _ in range(2))
+        self._first, self._second = (Pairs(kernel.result([count, 2], keys.dtype)) for _ in range(2))
         self._total = kernel.size(count)
         self._columns: Integer = 1 if columns == 1 else kernel.size(columns)
         self._runs = kernel.size(offsets.size - 1)
         self._held_keys = kernel.stack(_SHORT_RUN, keys.dtype)
         self._held_elements = kernel.stack(_SHORT_RUN, INT32)
-        self._counts = kernel.stack(1 << _WIDE_DIGIT, INT32)
+        self._counts = kernel.stack(1 << WIDE_DIGIT, INT32)
+        sharers = min(machine.threads(), _MOST_SHARERS)
+        shortest = max(count // (2 * sharers) + 1, _SHARED_RUN)
+        self._shared = None
+        if columns == 1 and sharers > 1 and count >= shortest:
+            self._shared = SharedRuns(kernel, self._first, self._second, count, shortest, sharers)
 
     def call(self) -> Array:
         kernel = self._kernel
@@ -135,12 +113,20 @@ class _SortWithin:
                 start = self._offset(run)
                 stop = self._offset(run + 1)
                 is_short = stop - start <= _SHORT_RUN
+                is_long = ~is_short if self._shared is None else ~is_short & (stop - start < self._shared.length)
                 for column in kernel.range(0, self._columns):
                     with kernel.when(is_short):
                         self._by_ranks(start, stop, column)
-                    with kernel.when(~is_short):
+                    with kernel.when(is_long):
                         self._by_digits(start, stop, column)
+        if self._shared is not None:
+            self._shared.sort(self._run_at, lambda place: self._read(place, 0), self._sorted.__setitem__)
         return jit.call(kernel, {})[0]
+
+    def _run_at(self, place: Value) -> tuple[Value, Value]:
+        """The start and the stop of the run that holds a place. They are equal if none does."""
+        following = self._kernel.search(self._runs + 1, lambda run: self._offset(run) > place)
+        return self._offset(self._kernel.max(following - 1, 0)), self._offset(self._kernel.min(following, self._runs))
 
     def _offset(self, run: Integer) -> Value:
         return self._kernel.at_most(self._offsets[run], self._total)
@@ -199,35 +185,16 @@ class _SortWithin:
             self._first.put(place, key, element)
             differing.set(differing.get() | (key ^ model))
         is_in_second = Variable(kernel, kernel.value(0).ne(0))
-        bits = (stop - start >= _LONG_RUN).select(_WIDE_DIGIT, _DIGIT)
+        bits = (stop - start >= _LONG_RUN).select(WIDE_DIGIT, _DIGIT)
         for shift in kernel.range(0, 8 * dtype.itemsize, bits):
-            digit = _Digit(shift=shift, mask=(kernel.value(1) << bits) - 1)
+            digit = Digit(kernel, shift=shift, mask=(kernel.value(1) << bits) - 1)
             with kernel.when(digit.of(differing.get()).ne(0)):
                 source = self._first.unless(is_in_second.get(), self._second)
                 target = self._second.unless(is_in_second.get(), self._first)
-                self._by_one_digit(source, target, start, stop, digit)
+                digit.count(source, start, stop, self._counts)
+                digit.add_up(self._counts, start)
+                digit.move(source, target, start, stop, self._counts, last=stop - 1)
                 is_in_second.set(~is_in_second.get())
         final = self._first.unless(is_in_second.get(), self._second)
         for place in kernel.range(start, stop):
             self._write(place, column, final.element(place))
-
-    def _by_one_digit(self, source: _Pairs, target: _Pairs, start: Value, stop: Value, by: _Digit) -> None:
-        kernel = self._kernel
-        counts = self._counts
-        for digit in kernel.range(0, by.mask + 1):
-            counts[digit] = 0
-        for place in kernel.range(start, stop):
-            digit = by.of(source.key(place))
-            counts[digit] = counts[digit] + 1
-        following = Variable(kernel, start.convert(INT32))
-        for digit in kernel.range(0, by.mask + 1):
-            count = counts[digit]
-            counts[digit] = following.get()
-            following.set(following.get() + count)
-        for place in kernel.range(start, stop):
-            key = source.key(place)
-            digit = by.of(key)
-            # Runs that overlap could change these keys from another thread.
-            there = kernel.at_most(counts[digit], stop - 1)
-            counts[digit] = there + 1
-            target.put(there, key, source.element(place))

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Iterator
+
 import numpy as np
 from jax import Array
 
 from jaxscatter._backends.cpu import machine
-from jaxscatter._backends.cpu.llvm.builder import CpuKernel
+from jaxscatter._backends.cpu.llvm.builder import CpuKernel, Task
 from jaxscatter._backends.cpu.llvm.pointers import Pointer, Variable
 from jaxscatter._backends.cpu.llvm.values import Integer, Value
 from jaxscatter._backends.cpu.routines.sort import KeyReader
@@ -15,7 +18,8 @@ from jaxscatter._backends.cpu.schedules.frame import task_count
 from jaxscatter._core.dtypes import INT32, INT64
 from jaxscatter._core.id_order import narrowed
 
-_LANES = 32
+_LANES = 64
+_WORD = np.dtype("uint64")
 _PAIR = np.dtype("uint64")
 # Cycles to insert one key among the best, and how many elements ahead those are asked for.
 _INSERTING = 6
@@ -23,50 +27,75 @@ _AHEAD = 16
 
 
 def select(keep: Array, size: int) -> tuple[Array, Array]:
-    """The numbers of the first `size` elements that are kept, then `keep.size` in each place left; and their count."""
+    """For each line: the first `size` elements that are kept, then its length in each place left; and their count.
+
+    Lines that are too few for the threads are cut into pieces.
+    """
     kernel = CpuKernel(machine.host())
+    lines = len(keep)
     tasks = min(task_count(keep.size), machine.threads())
+    pieces = math.ceil(tasks / lines)
     mask = kernel.argument(keep)
-    elements = kernel.result([size], INT32)
-    count = kernel.result([], INT32)
-    counts = kernel.result([tasks], INT64)
-    total = kernel.size(keep.size)
+    elements = kernel.result([lines, size], INT32)
+    count = kernel.result([lines], INT32)
+    counts = kernel.result([lines, pieces], INT64)
+    length = kernel.size(keep.size // lines)
     room = kernel.size(size)
+    each = kernel.size(pieces)
+    all_pieces = kernel.size(lines * pieces)
+
+    def stretches(task: Task) -> Iterator[tuple[Value, Value, Value, Value]]:
+        """The line and the number of each of a task's pieces, and where it starts and stops."""
+        for number in kernel.range(*task.share(all_pieces)):
+            piece = Task(kernel, number % each, each)
+            yield kernel.value(number // each), piece.number, *piece.share(length, _LANES)
 
     for task in kernel.phase(tasks):
-        start, stop = task.share(total, _LANES)
-        whole = start + (stop - start) // _LANES * _LANES
-        kept = Variable(kernel, 0)
-        for i in kernel.range(start, whole, _LANES):
-            kept.set(kept.get() + (mask + i).load(_LANES).count())
-        for i in kernel.range(whole, stop):
-            kept.set(kept.get() + mask[i].convert(INT64))
-        counts[task.number] = kept.get()
+        for line, piece, start, stop in stretches(task):
+            kept = Variable(kernel, 0)
+            for _, bits in _words(kernel, mask + line * length, start, stop):
+                kept.set(kept.get() + kernel.apply("popcount", bits).convert(INT64))
+            counts[line * each + piece] = kept.get()
 
     for task in kernel.phase(tasks):
-        place = Variable(kernel, 0)
-        for earlier in kernel.range(0, task.number):
-            place.set(place.get() + counts[earlier])
-        end = place.get() + counts[task.number]
-        start, _ = task.share(total, _LANES)
-        _list(kernel, mask, start, elements, place, limit=kernel.min(end, room))
-        with kernel.when(task.number.eq(task.count - 1)):
-            count[0] = end
-            for i in kernel.range(end, room):
-                elements[i] = total
+        for line, piece, start, stop in stretches(task):
+            place = Variable(kernel, 0)
+            for earlier in kernel.range(0, piece):
+                place.set(place.get() + counts[line * each + earlier])
+            listed = elements + line * room
+            end = place.get() + counts[line * each + piece]
+            for first, bits in _words(kernel, mask + line * length, start, stop):
+                _list(kernel, first, bits, listed, place, room)
+            with kernel.when(piece.eq(each - 1)):
+                count[line] = end
+                for i in kernel.range(end, room):
+                    listed[i] = length
 
     selected, kept_in_all, _ = jit.call(kernel, {})
     return selected, kept_in_all
 
 
-def _list(kernel: CpuKernel, mask: Pointer, start: Value, elements: Pointer, place: Variable, limit: Value) -> None:
-    """Lists kept elements from `start` on, until the places up to `limit` are filled."""
-    element = Variable(kernel, start)
-    # Every element is written, and one that is not kept is overwritten by the next. So no branch is mispredicted.
-    with kernel.repeat(lambda: place.get() < limit):
-        elements[place.get()] = element.get()
-        place.set(place.get() + mask[element.get()].convert(INT64))
-        element.set(element.get() + 1)
+def _words(kernel: CpuKernel, mask: Pointer, start: Value, stop: Value) -> Iterator[tuple[Value, Value]]:
+    """A stretch of a mask as words of bits, each with the number of its first element."""
+    for first in kernel.range(start, stop, _LANES):
+        bits = Variable(kernel, _WORD.type(0))
+        is_whole = first + _LANES <= stop
+        with kernel.when(is_whole):
+            bits.set((mask + first).load(_LANES).bits())
+        with kernel.when(~is_whole):
+            for i in kernel.range(first, stop):
+                bits.set(bits.get() | (mask[i].convert(_WORD) << (i - first).convert(_WORD)))
+        yield first, bits.get()
+
+
+def _list(kernel: CpuKernel, first: Value, bits: Value, elements: Pointer, place: Variable, room: Value) -> None:
+    """Lists the elements whose bits are set, as far as there is room."""
+    left = Variable(kernel, bits)
+    with kernel.repeat(lambda: left.get().ne(0) & (place.get() < room)):
+        word = left.get()
+        elements[place.get()] = first + kernel.apply("popcount", ~word & (word - 1)).convert(INT64)
+        place.set(place.get() + 1)
+        left.set(word & (word - 1))
 
 
 def smallest(keys: Array, ids: Array, segments: int, size: int) -> tuple[Array]:
