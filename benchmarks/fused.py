@@ -54,6 +54,25 @@ def lennard_jones(dense: bool = False, cells: int = 10) -> Race:
     return _forces(*energy.lennard_jones_neighbor_list(displacement, box, **keywords), positions)
 
 
+def liquid(cells: int = 10, steps: int = 40) -> Race:
+    """A run with a thermostat, and with the updates of its list of neighbours."""
+    from jax_md import energy, simulate, space
+
+    positions, box = libraries.face_centred(cells, spacing=1.68)
+    displacement, shift = space.periodic(box)
+    lists, potential = energy.lennard_jones_neighbor_list(displacement, box, dr_threshold=0.3, capacity_multiplier=1.5)
+    start, advance = simulate.nvt_nose_hoover(potential, shift, dt=5e-3, kT=1.44)
+    allocated = lists.allocate(jnp.asarray(positions))
+    first = jax.jit(start)(jax.random.PRNGKey(0), positions, neighbor=allocated)
+
+    def step(_: Array, carry: Any) -> Any:
+        state, near = carry
+        near = near.update(state.position)
+        return advance(state, neighbor=near), near
+
+    return fused(lambda *carry: jax.lax.fori_loop(0, steps, step, carry)[0].momentum, first, allocated)
+
+
 def stillinger_weber(cells: int = 8) -> Race:
     from jax_md import energy, space
 
@@ -197,6 +216,7 @@ def transformer(batch: int = 8, tokens: int = 256, width: int = 256) -> Race:
 CASES = [
     Case("fuse: jax-md, Lennard-Jones forces, 4,000 atoms", lennard_jones, cpu=4, needs="jax_md"),
     Case("fuse: jax-md, Lennard-Jones forces, Dense list", partial(lennard_jones, dense=True), cpu=4, needs="jax_md"),
+    Case("fuse: jax-md, 40 steps of a liquid with its lists", liquid, cpu=4, needs="jax_md"),
     Case("fuse: jax-md, Stillinger-Weber forces, 4,096 atoms", stillinger_weber, cpu=6, needs="jax_md"),
     Case("fuse: jax-md, EAM forces, f64, 4,000 atoms", embedded_atoms, cpu=2, needs="jax_md", x64=True),
     Case("fuse: jax-fem, HEX8 residual, f64, 14³ cells", residual, cpu=12, needs="jax_fem", x64=True),

@@ -116,7 +116,7 @@ def list_pairs(positions: Array, box: Array, *, reach: float, grid: tuple[int, .
 
     keep = js.map(is_near)(jnp.repeat(atoms, len(_HALF_SHELL)), around.ravel())
     # To pack the places, and find both atoms from them, spares two arrays with an id for each candidate.
-    places, count = js.compact(keep.ravel(), jnp.arange(keep.size), size=room.pairs, fill_value=-1)
+    places, count = js.compact(keep, size=room.pairs, fill_value=-1)
     meeting, slot = jnp.divmod(places, room.in_a_cell)
     first = meeting // len(_HALF_SHELL)
     second = js.gather(members, (js.gather(around.ravel(), meeting, fill_value=-1), slot), fill_value=-1)

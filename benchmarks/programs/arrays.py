@@ -34,7 +34,18 @@ def gamma(count=50_000):
     return fused(draw, np.exp(normal(count)))
 
 
+def sort_by_cell(count=300_000):
+    cells = np.random.default_rng(0).integers(count // 10, size=count, dtype="i4")
+    return fused(lambda cells, positions: positions[jnp.argsort(cells)], cells, normal(count, 3))
+
+
+def running_sum(count=4_000_000):
+    return fused(jnp.cumsum, normal(count))
+
+
 CASES = [
+    Case("fuse: 300,000 particles sorted by cell", sort_by_cell, cpu=6),
+    Case("fuse: jnp.cumsum of 4M numbers", running_sum, cpu=3),
     Case("fuse: jnp.median of 11 frames", median_of_frames, cpu=8),
     Case("fuse: jnp.histogram of 1M numbers", histogram, cpu=2),
     Case("fuse: the 8 nearest of 500 points, for 5,000", nearest, cpu=5),

@@ -117,7 +117,7 @@ def cart_poles(count=512, steps=64):
 CASES = [
     Case("fuse: gymnax, 512 rollouts with a policy", cart_poles, cpu=2.5, needs="gymnax"),
     Case("fuse: mctx, search of 256 games", search, cpu=NO_LOSS, needs="mctx"),
-    Case("fuse: Optax, Adagrad on a table of 1M rows", recommender, cpu=NO_LOSS, needs="optax"),
+    Case("fuse: Optax, Adagrad on a table of 1M rows", recommender, cpu=2.5, needs="optax"),
     Case("fuse: Optax, 4,096 assignments", matching, cpu=NO_LOSS, needs="optax"),
     Case("fuse: RLax, V-trace", advantages, cpu=NO_LOSS, needs="rlax"),
     Case("fuse: RLax, categorical projection", projection, cpu=NO_LOSS, needs="rlax"),

@@ -12,7 +12,7 @@ import pytest
 
 import jaxscatter as js
 from jaxscatter._backends import choose
-from jaxscatter._backends.choose import fusion, timing
+from jaxscatter._backends.choose import fusion, rewriting, timing
 from jaxscatter._backends.cpu.schedules import lanes
 from jaxscatter._fusion import regions
 from jaxscatter._scalarize import arrays, element
@@ -155,7 +155,7 @@ def test_values_and_derivatives(kernels, problem):
 
 @pytest.fixture
 def as_if_large(monkeypatch):
-    """Does to small programs what only large ones get: grids of several axes, cut bodies and recomputed residuals."""
+    """Does to small programs what only large ones get: rewrites, grids, cut bodies and recomputed residuals."""
     choices = regions.Finder._choices
 
     def grids_first(finder, seed):
@@ -168,6 +168,8 @@ def as_if_large(monkeypatch):
     monkeypatch.setattr(fusion, "pays_to_recompute", lambda **_: True)
     monkeypatch.setattr(choose, "longest_body", lambda platform: 200)
     monkeypatch.setattr(lanes, "_LONG_BODY", 0)
+    monkeypatch.setattr(rewriting, "WIDE_ROW", 2)
+    monkeypatch.setattr(rewriting, "MAX_ITEMS", 8)
 
 
 @pytest.mark.parametrize("seed", [*QUICK_SEEDS[:2], *(pytest.param(x, marks=pytest.mark.slow) for x in SLOW_SEEDS)])

@@ -14,6 +14,7 @@ from jax.extend.core import JaxprEqn
 from jaxscatter._analysis.graph import Graph
 from jaxscatter._backends.choose.rewriting import RewriteRule
 from jaxscatter._core import compat
+from jaxscatter._core.jaxprs import aval_of
 from jaxscatter._frontend.tracing.call import Request, is_recomputed
 from jaxscatter._fusion.rewrites import compaction, orders, products, sparse_rows
 from jaxscatter._fusion.rewrites.editing import Editor, Substitution
@@ -50,12 +51,11 @@ def apply(graph: Graph, rule: RewriteRule, request: Request) -> Iterator[tuple[s
             eqn = pending.popleft()
             for name, rewrite in rewrites.items():
                 if eqn in graph.position and (found := rewrite(editor, eqn)) and _may_change(eqn):
-                    for substitution in found:
-                        pending += editor.substitute(substitution, like=eqn)
+                    pending += editor.substitute(found, like=eqn)
                     yield name, eqn
 
 
 def _may_change(eqn: JaxprEqn) -> bool:
     """Not if it is sharded, tells XLA how to run it, or must have the bits that it has in another call."""
-    is_sharded = any(atom.aval.sharding.mesh.explicit_axes for atom in (*eqn.invars, *eqn.outvars))
+    is_sharded = any(aval_of(atom).sharding.mesh.explicit_axes for atom in (*eqn.invars, *eqn.outvars))
     return not (is_sharded or compat.is_annotated(eqn) or is_recomputed(eqn))

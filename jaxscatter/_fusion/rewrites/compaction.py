@@ -86,7 +86,7 @@ def _entry(editor: Editor, column: Column) -> Any:
         return column.source
     eqn = editor.made_by(column.source, "concatenate")
     is_stacked = eqn and all(shape_of(x) == (*shape_of(column.source)[:-1], 1) for x in eqn.invars)
-    return eqn.invars[column.entry] if eqn and is_stacked else None
+    return eqn.invars[column.entry] if eqn and is_stacked and column.entry is not None else None
 
 
 def _counts_along(editor: Editor, atom: Any, axis: int, length: int) -> bool:

@@ -37,7 +37,7 @@ class Edges(NamedTuple):
         return cls(draft, dims, shape) if dims[-1] == Along(row) and row not in ids_axes else None
 
     @property
-    def count(self) -> int:
+    def size(self) -> int:
         return math.prod(self.draft.program.grid[:-1])
 
     @property

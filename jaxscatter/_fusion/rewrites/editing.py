@@ -10,9 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.extend import core
-from jax.extend.core import JaxprEqn, Literal, Var
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var
 
 from jaxscatter._analysis.graph import Graph, inline
+from jaxscatter._analysis.table import Kind, is_a
 from jaxscatter._backends.choose.rewriting import RewriteRule
 from jaxscatter._core import compat, jaxprs
 from jaxscatter._core.jaxprs import aval_of, shape_of
@@ -29,6 +30,11 @@ _operand_p.def_abstract_eval(lambda *, var: jax.core.ShapedArray(var.aval.shape,
 def array(atom: Any) -> Array:
     """The value of a variable or a literal of the graph, inside the function of a `Substitution`."""
     return jnp.asarray(atom.val, aval_of(atom).dtype) if isinstance(atom, Literal) else _operand_p.bind(var=atom)
+
+
+def applied(eqn: JaxprEqn, operands: Sequence[Array]) -> Array:
+    """An itemwise equation on other arrays."""
+    return operands[0] if is_a(eqn, Kind.IDENTITY) else eqn.primitive.bind(*operands, **eqn.params)
 
 
 class Substitution(NamedTuple):
@@ -48,22 +54,33 @@ class Editor:
         self._added: dict[Hashable, JaxprEqn] = {}
 
     def draft(self, eqn: JaxprEqn | None) -> drafts.Draft | None:
-        return eqn and drafts.of(eqn, self.graph, self._request)
+        return None if eqn is None else drafts.of(eqn, self.graph, self._request)
+
+    def has_one_use(self, atom: Any) -> bool:
+        return len(self.graph.users(atom)) == 1 and not self.graph.is_returned(atom)
 
     def made_by(self, atom: Any, *names: str) -> JaxprEqn | None:
         """The equation that gives an array, if its primitive has one of these names."""
         eqn = self.graph.producer(atom)
         return eqn if eqn is not None and eqn.primitive.name in names and not compat.is_annotated(eqn) else None
 
-    def substitute(self, substitution: Substitution, like: JaxprEqn) -> list[JaxprEqn]:
+    def substitute(self, substitutions: Sequence[Substitution], like: JaxprEqn) -> list[JaxprEqn]:
         """Gives the equations that it adds, which have the source line of another."""
+        # All of them look at the graph as it was.
+        traced = list(map(self._traced, substitutions))
+        return [
+            eqn for x, jaxpr in zip(substitutions, traced, strict=True) for eqn in self._add(jaxpr, x.results, like)
+        ]
 
+    def _traced(self, substitution: Substitution) -> ClosedJaxpr:
         def typed() -> list[Array]:
             pairs = zip(substitution.function(), substitution.results, strict=True)
             return [x.astype(aval_of(var).dtype).reshape(shape_of(var)) for x, var in pairs]
 
         with jaxprs.explicit_types(), options.exactly(self._request.options):
-            jaxpr = lowered_graph(jaxprs.trace(typed, []), self.rule.platform).jaxpr()
+            return lowered_graph(jaxprs.trace(typed, []), self.rule.platform).jaxpr()
+
+    def _add(self, jaxpr: ClosedJaxpr, results: Sequence[Var], like: JaxprEqn) -> list[JaxprEqn]:
         added: dict[Hashable, JaxprEqn] = {}
 
         def constant(value: Any, aval: Any) -> Var:
@@ -80,7 +97,7 @@ class Editor:
             return added.setdefault(_key(eqn), eqn.replace(source_info=like.source_info)).outvars
 
         given = inline(jaxpr, [], None, constant, equation)
-        eqns = _giving(list(added.values()), given, substitution.results, like)
+        eqns = _giving(list(added.values()), given, results, like)
         self._added |= {_key(eqn): eqn for eqn in eqns}
         self.graph.substitute(eqns)
         return eqns

@@ -12,7 +12,7 @@ from jaxscatter._analysis import rounding
 from jaxscatter._analysis.table import Kind, is_a, is_itemwise
 from jaxscatter._core.jaxprs import aval_of, shape_of
 from jaxscatter._core.program import Along, By, Shape, grid_axes
-from jaxscatter._fusion.rewrites.editing import Editor, array
+from jaxscatter._fusion.rewrites.editing import Editor, applied, array
 
 # This bounds the code that is added.
 _DEEPEST = 12
@@ -59,7 +59,7 @@ def items_at(editor: Editor, atom: Any, index: Sequence[Array], never: Collectio
             return jnp.broadcast_to(of(cases[0], index, never), index[0].shape)
     if is_itemwise(eqn) and len(eqn.outvars) == 1 and _is_free(editor, atom, depth):
         operands = [jnp.broadcast_to(of(operand, index), index[0].shape) for operand in eqn.invars]
-        return eqn.primitive.bind(*operands, **eqn.params)
+        return applied(eqn, operands)
     draft = editor.draft(eqn) if name == "gather" else None
     if draft and all(column.clips for column in draft.columns):
         ids = [column.ids({column.source: array(column.source)}) for column in draft.columns]

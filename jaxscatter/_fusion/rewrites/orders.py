@@ -51,7 +51,7 @@ def sort(editor: Editor, eqn: JaxprEqn) -> list[Substitution]:
     axis = eqn.params["dimension"]
     keys = eqn.invars[: eqn.params["num_keys"]]
     shape = shape_of(keys[0])
-    if not _are_real(keys) or not editor.rule.pays_to_sort(math.prod(shape), shape[axis], passes=len(keys)):
+    if not _are_real(eqn.invars) or not editor.rule.pays_to_sort(math.prod(shape), shape[axis], passes=len(keys)):
         return []
 
     def results() -> list[Array]:

@@ -125,7 +125,7 @@ def _pieces(editor: Editor, product: _Product) -> list[_Piece]:
 
 def _pays(editor: Editor, rows: Edges, at_nodes: int, at_edges: int, sharers: int = 1) -> bool:
     """For a product that has `at_nodes` columns on the side of the gather or the sum, and `at_edges` on the other."""
-    return editor.rule.pays_by_node(rows.count, rows.nodes, at_nodes, at_edges, sharers)
+    return editor.rule.pays_by_node(rows.size, rows.nodes, at_nodes, at_edges, sharers)
 
 
 def before_the_gather(editor: Editor, eqn: JaxprEqn) -> list[Substitution]:
@@ -175,7 +175,7 @@ def _table_products(product: _Product, pieces: Sequence[_Piece]) -> list[Array]:
 
 def _layer(eqn: JaxprEqn | None) -> _Product | None:
     """For a product of rows with one matrix."""
-    product, *_ = _Product.sides(eqn) or [None]
+    product = next(iter(_Product.sides(eqn)), None)
     return product if product and product.is_along_rows and len(shape_of(product.eqn.invars[1])) == 2 else None
 
 
@@ -209,7 +209,7 @@ def _sums_of(editor: Editor, var: Var, depth: int = 0) -> list[Edges]:
         return []
     found: list[Edges] = []
     for user in editor.graph.users(var):
-        (result, *_) = user.outvars or [None]
+        result = next(iter(user.outvars), None)
         if (rows := edges.summed(editor, user)) and rows.draft.inputs[0] is var and rows.draft.initials[0] is not var:
             found.append(rows)
         elif result and var in _terms_of(editor, result) and (further := _sums_of(editor, result, depth + 1)):
@@ -236,12 +236,9 @@ def in_pieces(editor: Editor, eqn: JaxprEqn) -> list[Substitution]:
     if cast := editor.made_by(whole, "convert_element_type"):
         (whole,) = cast.invars
     product = _layer(editor.made_by(whole, "dot_general"))
-    has_one_use = (
-        all(len(editor.graph.users(x)) == 1 and not editor.graph.is_returned(x) for x in {whole, *eqn.invars})
-        if product
-        else False
-    )
-    if not product or not has_one_use or not any(_pays_after(editor, product, var) for var in eqn.outvars):
+    if product is None or not (editor.has_one_use(whole) and editor.has_one_use(eqn.invars[0])):
+        return []
+    if not any(_pays_after(editor, product, var) for var in eqn.outvars):
         return []
 
     def pieces() -> list[Array]:

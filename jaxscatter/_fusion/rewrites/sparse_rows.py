@@ -19,7 +19,7 @@ from jaxscatter._core.jaxprs import shape_of, variables
 from jaxscatter._core.program import By, along
 from jaxscatter._frontend import options
 from jaxscatter._fusion.drafts import Draft
-from jaxscatter._fusion.rewrites.editing import Editor, Substitution, array
+from jaxscatter._fusion.rewrites.editing import Editor, Substitution, applied, array
 from jaxscatter._fusion.rewrites.untouched import Untouched, scalar_behind
 from jaxscatter._ops.indexing import gather
 from jaxscatter._ops.packing import unique
@@ -92,7 +92,7 @@ def update(editor: Editor, eqn: JaxprEqn) -> list[Substitution]:
             if item.table is None or var in sources:
                 return []
             found.append(Substitution([var], functools.partial(rows.updated, var, item.table, item.added)))
-        else:
+        elif item.zero is not None:
             found += [Substitution(user.outvars, functools.partial(rows.total, var, item.zero)) for user in others]
     return found
 
@@ -148,12 +148,13 @@ class _Rows:
             return jnp.broadcast_to(picked, (count, *row))
 
         for result, eqn in self._cone.items():
-            if draft := self._sources.get(result):
+            if result in self._sources:
+                draft = self._sources[result]
                 with options.exactly(draft.program.options):
                     sums = segment_sum(array(draft.inputs[0]).reshape(-1, *row), places_of[result], count)
                 values[result] = sums if draft.initials[0] is None else value(draft.initials[0]) + sums
             else:
-                values[result] = eqn.primitive.bind(*map(value, eqn.invars), **eqn.params)
+                values[result] = applied(eqn, list(map(value, eqn.invars)))
         return ids, values[var]
 
     def updated(self, var: Var, table: Any, added: Callable[[], Array] | None) -> list[Array]:

@@ -13,10 +13,10 @@ from jax.extend.core import JaxprEqn, Var
 from jaxscatter._analysis.graph import Graph
 from jaxscatter._analysis.table import Kind, is_a
 from jaxscatter._core.jaxprs import aval_of, shape_of
-from jaxscatter._fusion.rewrites.editing import array
+from jaxscatter._fusion.rewrites.editing import applied, array
 
 # Each of these gives zero for zero, and NaN for NaN.
-_KEEP_ZERO = ("neg", "abs", "sign", "square", "sqrt", "tanh", "convert_element_type", "copy")
+_KEEP_ZERO = ("neg", "abs", "sign", "square", "sqrt", "tanh", "convert_element_type")
 _SUMS = ("add", "add_any")
 
 
@@ -86,6 +86,9 @@ class Untouched:
         if eqn.primitive.name == "select_n":
             return self._selected(eqn, facts)
         operands = [self.of(atom, facts) for atom in eqn.invars]
+        keeps_type = aval_of(var).dtype == aval_of(eqn.invars[0]).dtype
+        if is_a(eqn, Kind.IDENTITY) or (eqn.primitive.name == "convert_element_type" and keeps_type):
+            return operands[0]
         return self._zero(eqn, operands) or _same(eqn, operands) or _bounded(eqn, operands)
 
     def _zero(self, eqn: JaxprEqn, operands: list[Proof]) -> Proof | None:
@@ -118,7 +121,7 @@ class Untouched:
 
         if is_sure:
             return _surely_zero(eqn.outvars[0])
-        return Proof(zero=lambda: eqn.primitive.bind(*map(scalar, eqn.invars, operands), **eqn.params))
+        return Proof(zero=lambda: applied(eqn, list(map(scalar, eqn.invars, operands))))
 
     def _selected(self, eqn: JaxprEqn, facts: _Facts) -> Proof:
         which, *cases = eqn.invars

@@ -13,6 +13,7 @@ from jaxscatter._core.dtypes import INT32, INT64
 WIDE_DIGIT = 11
 _VALUES = 1 << WIDE_DIGIT
 _LANES = 16
+_AHEAD = 16
 
 
 class Pairs(NamedTuple):
@@ -44,7 +45,7 @@ class Digit(NamedTuple):
     def of(self, key: Value) -> Value:
         return (key >> self.shift.convert(key.dtype)).convert(INT64) & self.mask
 
-    def count(self, source: Pairs, start: Value, stop: Value, counts: Pointer) -> None:
+    def tally(self, source: Pairs, start: Value, stop: Value, counts: Pointer) -> None:
         for digit in self.kernel.range(0, self.mask + 1):
             counts[digit] = 0
         for place in self.kernel.range(start, stop):
@@ -66,6 +67,8 @@ class Digit(NamedTuple):
             # Runs that overlap could change these keys from another thread.
             there = self.kernel.at_most(places[digit], last)
             places[digit] = there + 1
+            # The hardware follows far fewer streams than there are digits.
+            (target.pointer + 2 * there + _AHEAD).prefetch()
             target.put(there, key, source.element(place))
 
 
@@ -125,7 +128,7 @@ class SharedRuns:
                 differs, is_in_second = self._state(piece, digits[:number])
                 with kernel.when(digit.of(differs).ne(0)):
                     source = first.unless(is_in_second, second)
-                    digit.count(source, piece.low, piece.high, self._counts_of(piece, piece.task.number))
+                    digit.tally(source, piece.low, piece.high, self._counts_of(piece, piece.task.number))
             for piece in pieces():
                 differs, is_in_second = self._state(piece, digits[:number])
                 with kernel.when(digit.of(differs).ne(0)):

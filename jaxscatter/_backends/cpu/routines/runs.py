@@ -191,7 +191,7 @@ class _SortWithin:
             with kernel.when(digit.of(differing.get()).ne(0)):
                 source = self._first.unless(is_in_second.get(), self._second)
                 target = self._second.unless(is_in_second.get(), self._first)
-                digit.count(source, start, stop, self._counts)
+                digit.tally(source, start, stop, self._counts)
                 digit.add_up(self._counts, start)
                 digit.move(source, target, start, stop, self._counts, last=stop - 1)
                 is_in_second.set(~is_in_second.get())
