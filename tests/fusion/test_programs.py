@@ -9,10 +9,9 @@ from tests.fusion.test_fuse import on_the_cpu
 
 # No kernel of any part of them would be clearly faster than XLA.
 LEFT = (
-    "fuse: a field that is recorded at 128 places",
     "fuse: 1,000 tracers in a field",
     "fuse: 16 chains of 20,000 items",
-    "fuse: 4,096 driven pendulums",
+    "fuse: BlackJAX, one chain of NUTS",
     "vmap: a tree search that writes one row",
     "fuse: Jaxley, 40 neurons",
     "fuse: RLax, V-trace",

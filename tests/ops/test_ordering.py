@@ -409,3 +409,11 @@ IDS = np.zeros(4, np.int32)
 def test_errors(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+def test_compact_without_data_gives_flat_positions(implementation, random):
+    keep = random.random((7, 13)) < 0.3
+    positions, count = jit_once(functools.partial(js.compact, size=50, fill_value=-1))(keep)
+    expected = np.flatnonzero(keep)
+    assert count == len(expected)
+    assert positions.tolist() == [*expected, *[-1] * (50 - len(expected))]

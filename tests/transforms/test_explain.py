@@ -64,7 +64,7 @@ def dense(x):
 
 
 def long_sort(x):
-    return jnp.sort(x.ravel())
+    return jnp.sort(x.ravel() * 1j)  # No rewrite takes complex numbers.
 
 
 def few_rows(x):
@@ -113,7 +113,7 @@ def solve(x):
         y = library["solve"](x)
         return 2 * y
 
-    left = explanation_of(js.fuse(function), floats(5000)).left
+    left = explanation_of(js.fuse(function), jax.ShapeDtypeStruct((5000,), "complex64")).left
     assert {x.noun for x in left} == {"loop", "sort"}
     assert {str(x.place) for x in left} == {f"solvers/loops.py:5 from test_explain.py:{line_of(function)}"}
 

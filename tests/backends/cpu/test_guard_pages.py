@@ -129,6 +129,19 @@ def test_scans_and_selections(guarded, random):
     assert js.Segments.from_counts(np.array([3, 0, 40]), 45).ids.tolist() == [0] * 3 + [2] * 40 + [3] * 2
 
 
+@pytest.mark.parametrize("shape", [(300_007,), (3, 2051)])
+def test_whole_sorts_scans_and_compactions(guarded, random, shape):
+    x = random.integers(-99, 99, shape, np.int32)
+
+    def work(x):
+        return jnp.argsort(x), jax.lax.cummax(x, x.ndim - 1, reverse=True), jnp.nonzero(x.ravel() > 90, size=77)[0]
+
+    order, running, kept = jax.jit(js.fuse(work))(x)
+    np.testing.assert_array_equal(order, np.argsort(x, kind="stable"))
+    np.testing.assert_array_equal(running, np.maximum.accumulate(x[..., ::-1], axis=-1)[..., ::-1])
+    np.testing.assert_array_equal(kept, np.flatnonzero(x > 90)[:77])
+
+
 @pytest.mark.parametrize("elements", [5, 19])
 def test_bodies_and_products(guarded, random, elements):
     table, ids, a = values(random, (300, 3)), _hostile(random, (elements, 2), 300), values(random, (elements, 3, 3))
