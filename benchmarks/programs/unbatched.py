@@ -54,6 +54,7 @@ def _numba_filter(motion, observations):
         mean, spread = np.zeros((4, 1), np.float32), np.eye(4, dtype=np.float32)
         moved, square = np.empty_like(mean), np.empty_like(spread)
         seen, gain = np.empty((2, 4), np.float32), np.empty((4, 2), np.float32)
+        weighted = np.empty_like(gain)
         noise, inverse = np.empty((2, 2), np.float32), np.empty((2, 2), np.float32)
         surprise, scaled = np.empty((2, 1), np.float32), np.empty((2, 1), np.float32)
         cost = 0.0
@@ -72,14 +73,15 @@ def _numba_filter(motion, observations):
             determinant = noise[0, 0] * noise[1, 1] - noise[0, 1] * noise[1, 0]
             inverse[0, 0], inverse[1, 1] = noise[1, 1] / determinant, noise[0, 0] / determinant
             inverse[0, 1], inverse[1, 0] = -noise[0, 1] / determinant, -noise[1, 0] / determinant
-            multiply(seen.T, inverse, gain)
+            multiply(seen.T, inverse.T, gain)
             multiply(inverse, surprise, scaled)
             cost += surprise[0, 0] * scaled[0, 0] + surprise[1, 0] * scaled[1, 0] + np.log(determinant)
             multiply(gain, surprise, mean)
-            multiply(gain, seen, square)
+            multiply(gain, noise, weighted)
+            multiply(weighted, gain.T, square)
             for i in range(4):
                 mean[i, 0] += moved[i, 0]
-                means[step, i] = mean[i, 0]
+                means[step, i] = moved[i, 0]
                 for j in range(4):
                     spread[i, j] -= square[i, j]
         return cost / len(observations), means

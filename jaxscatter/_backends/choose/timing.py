@@ -33,6 +33,8 @@ _LARGEST_OF_FEW = 1 << 14
 _SPREAD_RATES = rates.KERNEL | spread_rates.KERNEL
 # How many times faster spread code must seem than one element in each lane, whose estimate is the better tested.
 _SPREAD_MARGIN = 1.5
+# Lanes may lose far more than is counted once their arrays leave the core's cache.
+_SPREAD_MARGIN_BEYOND_CACHE = 0.5
 
 
 class Times(NamedTuple):
@@ -79,10 +81,9 @@ def prefers_spread(work: Workload) -> bool:
         return _on_cpu(work, spreads=True) < _on_cpu(work, spreads=False)
     if not any(spread_demands.is_spread(step.subject) for step in work.block.all_steps()):
         return False
-    # Lanes lose far more than is counted once their arrays leave the core's cache.
-    if demands.of_cpu_kernel(work, hardware())["item beyond the own cache"]:
-        return True
-    return _SPREAD_MARGIN * _on_cpu(work, spreads=True) < _on_cpu(work, spreads=False)
+    leaves_cache = demands.of_cpu_kernel(work, hardware())["item beyond the own cache"]
+    margin = _SPREAD_MARGIN_BEYOND_CACHE if leaves_cache else _SPREAD_MARGIN
+    return margin * _on_cpu(work, spreads=True) < _on_cpu(work, spreads=False)
 
 
 def estimate(work: Workload, platform: str, has_row_programs: bool = False, is_in_loop: bool = False) -> Times:
