@@ -100,3 +100,11 @@ def test_both_schedules_give_the_same_bits(native, x64, monkeypatch, random, dty
     jax.tree.map(np.testing.assert_array_equal, *results)
     if dtype != "float16":
         assert_close(results[1], jit_once(jax.vmap(_work))(x, ids), 1e-4, scale=largest)
+
+
+def test_ids_that_only_spread_code_takes_for_many(body_schedule, random):
+    table = values(random, 50)
+    many = random.integers(0, 50, (20, 9))
+    one = random.integers(0, 50, 20)
+    result = js.map(lambda x, y: x.sum() + y)(js.rows(table, many), js.rows(table, one))
+    assert_close(result, table[many].sum(1) + table[one], scale=largest)
