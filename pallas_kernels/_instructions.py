@@ -247,6 +247,12 @@ def _barrier(operation: TracedOperation) -> list[Value]:
     return []
 
 
+def _warp_barrier(operation: TracedOperation) -> list[Value]:
+    every_lane = arith.constant(integer_type(32), -1)
+    llvm.call_intrinsic(None, "llvm.nvvm.bar.warp.sync", [every_lane], [], [])
+    return []
+
+
 BUILDERS: dict[str, Callable[..., list[Value]]] = {
     "block_id": _block_id,
     "thread_in_block": _thread_in_block,
@@ -260,4 +266,5 @@ BUILDERS: dict[str, Callable[..., list[Value]]] = {
     "ballot": _ballot,
     "match_any": _match_any,
     "barrier": _barrier,
+    "warp_barrier": _warp_barrier,
 }

@@ -161,6 +161,8 @@ class _Translator:
                 return functools.partial(_lock_step.exchange, params["buffer"])
             case "barrier":
                 return _lock_step.barrier
+            case "warp_barrier":
+                return _lock_step.warp_barrier
         raise NotImplementedError(f"the interpreter has no operation {op!r}")
 
     def _lax_op(self, eqn: Any, dtypes: Sequence[np.dtype]) -> Step:

@@ -153,12 +153,19 @@ def across_warp(op: str, threads: Threads, *operands: np.ndarray) -> list[np.nda
     return [WARP_OPS[op](*map(threads.spread, operands))]
 
 
-def barrier(threads: Threads) -> list[np.ndarray]:
-    threads.require_converged("barrier", "block", threads.block_size)
-    blocks = threads.ids[:: threads.block_size] // threads.block_size
+def _meet(threads: Threads, group: str, size: int) -> list[np.ndarray]:
+    threads.require_converged("barrier", group, size)
     for memory in threads.memory.values():
-        memory.synchronise(blocks)
+        memory.synchronise(threads.ids, size)
     return []
+
+
+def barrier(threads: Threads) -> list[np.ndarray]:
+    return _meet(threads, "block", threads.block_size)
+
+
+def warp_barrier(threads: Threads) -> list[np.ndarray]:
+    return _meet(threads, "warp", WARP)
 
 
 def cond(

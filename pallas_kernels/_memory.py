@@ -6,11 +6,11 @@ an item for each, and values have a row for each.
 
 from __future__ import annotations
 
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
 import numpy as np
 
-from pallas_kernels._kernel import Buffer, KernelError
+from pallas_kernels._kernel import WARP, Buffer, KernelError
 
 _COMBINE = {"add": np.add, "max": np.maximum, "min": np.minimum}
 _SMALLEST_NORMAL = np.finfo(np.float32).smallest_normal
@@ -56,8 +56,8 @@ class Memory:
         """Starts a batch of blocks."""
         self.blocks = blocks
 
-    def synchronise(self, blocks: np.ndarray) -> None:
-        """Notes that these blocks, numbered within the batch, passed a barrier."""
+    def synchronise(self, threads: np.ndarray, group: int) -> None:
+        """Notes that these threads passed a barrier, in groups of a warp or a block."""
 
     def load(self, threads: np.ndarray, index: np.ndarray, dtype: np.dtype, count: int) -> np.ndarray:
         cells = self._cells("load", threads, index, count)
@@ -182,43 +182,69 @@ class LocalMemory(Memory):
         return threads * self.buffer.size
 
 
-class SharedMemory(Memory):
-    """A copy for each block. It remembers who has touched each item, and how, since the block's last barrier."""
+class _Users:
+    """For each item, when it last had one kind of access, and from which warp and thread since their barriers."""
 
-    _NOBODY = -1
-    _SEVERAL = -2
+    _SEVERAL = -1
+
+    def __init__(self, size: int) -> None:
+        self._times = np.zeros(size, np.int32)
+        self._warps = np.zeros(size, np.int16)
+        self._threads = np.zeros(size, np.int16)
+
+    def others(self, cells: np.ndarray, me: np.ndarray, since: _Barriers) -> tuple[np.ndarray, np.ndarray]:
+        """Where another warp's access has no barrier after it, and where any other thread's has none."""
+        times = self._times[cells]
+        of_warp = (times > since.block) & (self._warps[cells] != me // WARP)
+        return of_warp, of_warp | ((times > since.warp) & (self._threads[cells] != me))
+
+    def note(self, cells: np.ndarray, me: np.ndarray, since: _Barriers, time: int) -> None:
+        earlier_warp, earlier_thread = self.others(cells, me, since)
+        self._times[cells] = time
+        self._warps[cells] = me // WARP
+        self._threads[cells] = me
+        other_warp, other_thread = self.others(cells, me, since)
+        self._warps[cells[earlier_warp | other_warp]] = self._SEVERAL
+        self._threads[cells[earlier_thread | other_thread]] = self._SEVERAL
+
+
+class _Barriers(NamedTuple):
+    """When the block of each of some threads last passed a barrier, and when its warp did."""
+
+    block: np.ndarray
+    warp: np.ndarray
+
+
+class SharedMemory(Memory):
+    """A copy for each block. It remembers who has touched each item, and how. Time counts the accesses."""
 
     def begin(self, blocks: np.ndarray) -> None:
         super().begin(blocks)
         self.items = poison(len(blocks) * self.buffer.size, self.buffer.dtype)
         self._written = np.zeros(self.items.size, bool)
-        self._users = {
-            access: np.full(self.items.size, self._NOBODY, np.int16) for access in ("load", "store", "atomic")
-        }
+        self._users = {access: _Users(self.items.size) for access in ("load", "store", "atomic")}
+        self._time = 0
+        self._barriers = _Barriers(*np.zeros((2, len(blocks) * self.block_size // WARP), np.int32))
 
-    def synchronise(self, blocks: np.ndarray) -> None:
-        for users in self._users.values():
-            users.reshape(len(self.blocks), self.buffer.size)[blocks] = self._NOBODY
+    def synchronise(self, threads: np.ndarray, group: int) -> None:
+        warps = threads[::WARP] // WARP
+        self._barriers.warp[warps] = self._time
+        if group == self.block_size:
+            self._barriers.block[warps] = self._time
 
     def _start(self, threads: np.ndarray) -> np.ndarray:
         return threads // self.block_size * self.buffer.size
 
     def _check(self, access: str, threads: np.ndarray, index: np.ndarray, cells: np.ndarray) -> None:
         me = (threads % self.block_size).astype(np.int16)[:, None]
-
-        def used_by_others(kind: str) -> np.ndarray:
-            user = self._users[kind][cells]
-            return (user != self._NOBODY) & (user != me)
-
-        earlier = used_by_others(access)
-        self._users[access][cells] = me
-        contested = earlier | used_by_others(access)
-        self._users[access][cells[contested]] = self._SEVERAL
-        for kind in self._users:
+        since = _Barriers(*(times[threads // WARP, None] for times in self._barriers))
+        self._time += 1
+        self._users[access].note(cells, me, since, self._time)
+        for kind, users in self._users.items():
             # Loads do not race with loads, nor atomics with atomics.
             if kind == access and access != "store":
                 continue
-            race = used_by_others(kind)
+            _, race = users.others(cells, me, since)
             if race.any():
                 problem = f"shared-memory race: no barrier between this {access} and another thread's {kind}"
                 self._fail(problem, race, threads, index)

@@ -40,6 +40,7 @@ __all__ = [
     "store",
     "store_vector",
     "thread_in_block",
+    "warp_barrier",
     "when",
     "while_loop",
 ]
@@ -144,6 +145,11 @@ def match_any(value: Scalar) -> Scalar:
 def barrier() -> None:
     """Waits for the whole block, and makes its earlier writes visible to it."""
     emit("barrier", [], [])
+
+
+def warp_barrier() -> None:
+    """Waits for the whole warp, and makes its earlier writes visible to it."""
+    emit("warp_barrier", [], [])
 
 
 def _check_vector(op: str, buf: Buffer, dtype: np.dtype, count: int) -> None:

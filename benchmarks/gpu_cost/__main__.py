@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import importlib.util
 import re
 import sys
 from collections.abc import Callable, Sequence
@@ -16,7 +17,16 @@ from benchmarks.gpu_cost import Cost, Launch, cases, count, roofline
 _KERNELS = flags.DEFINE_boolean("kernels", False, "Also print a row for each launch.")
 _BLOCKS = flags.DEFINE_integer("blocks", None, "How many blocks of each launch to run.", lower_bound=1)
 
-_COUNTS = ("Launches", "Registers", "Occupancy", "Sectors, M", "Atomic sectors, M", "Instructions, M", "Scratch, MB")
+_COUNTS = (
+    "Launches",
+    "Registers",
+    "Our local memory, B (spills)",
+    "Occupancy",
+    "Sectors, M",
+    "Atomic sectors, M",
+    "Instructions, M",
+    "Scratch, MB",
+)
 _ESTIMATES = ("Bytes moved ÷ needed", "Roofline, µs", "Ours, µs", "XLA, µs", "XLA ÷ ours")
 _MEASURED = ("Ours measured, µs", "XLA measured, µs")
 _LAUNCH_FIGURES = (
@@ -59,6 +69,11 @@ def _occupancy(cost: Cost) -> str:
     return f"{roofline.occupancy(launch):.0%}" if launch and launch.blocks else "–"
 
 
+def _local_memory(cost: Cost) -> str:
+    launch = max(cost.kernels, key=lambda launch: launch.local_bytes, default=Launch(name=""))
+    return f"{launch.local_bytes} ({launch.spill_bytes})"
+
+
 def _name(row: _Row) -> str:
     """The case's name, whether XLA runs it for us too, and what was left out of its figures."""
     sides = {"ours": row.ours, "XLA": row.stock}
@@ -75,6 +90,7 @@ def _count_cells(row: _Row) -> list[str]:
         _name(row),
         both(lambda cost: str(cost.launches)),
         both(lambda cost: str(cost.registers)),
+        _local_memory(row.ours),
         both(_occupancy),
         both(lambda cost: _figure((cost.counts.load_sectors + cost.counts.store_sectors) / 1e6)),
         both(lambda cost: _figure(cost.counts.atomic_sectors / 1e6)),
@@ -171,6 +187,7 @@ def main(_: Sequence[str]) -> None:
     logging.set_verbosity(logging.WARNING)
     pattern = flags.FLAGS.only  # The benchmark's own flag, like --rounds and --data.
     chosen = [case for case in cases.CASES if re.search(pattern, case.name)]
+    chosen = [case for case in chosen if not case.needs or importlib.util.find_spec(case.needs)]
     if not chosen:
         sys.exit(f"--only={pattern} matches none of:\n" + "\n".join(case.name for case in cases.CASES))
     print(f"Counts, as ours / stock XLA's. JAX {jax.__version__}; commit {race.commit()}.\n")

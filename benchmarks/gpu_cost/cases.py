@@ -13,7 +13,7 @@ import numpy as np
 
 import jaxscatter as js
 from benchmarks import __main__ as benchmark
-from benchmarks import inputs
+from benchmarks import inputs, large
 from benchmarks.race import Case, Race
 
 ELEMENTS = 4_000_000
@@ -205,4 +205,5 @@ CASES = [
     ),
     *_gather_mv_cases(32, 1_000_000),
     *_gather_mv_cases(128, 250_000),
+    *large.CASES,
 ]

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from benchmarks.gpu_cost import instructions, machine_code
+from benchmarks.gpu_cost import instructions, latency, machine_code
 from benchmarks.gpu_cost.memory import LOCAL_START, Buffer, Memory, buffer_address
 from benchmarks.gpu_cost.records import Counts, Launch
 from pallas_kernels._kernel import WARP
@@ -83,8 +83,11 @@ def count_launch(
     memory = Memory(batch, [*buffers, *constants], shared_bytes + _aligned(dynamic_shared_bytes), local_bytes)
     steps = [(None, memory.step(x)) if _is_access(x) else instructions.decode(x) for x in program.code]
     runs = np.zeros(len(program.code))
+    first_warp = latency.Scoreboard(program)
 
     def count_warps(position: int, threads: np.ndarray) -> None:
+        if threads[0] < WARP:
+            first_warp.issue(position)
         if len(threads) == batch.size:
             runs[position] += math.ceil(batch.size / WARP)
         else:
@@ -97,7 +100,7 @@ def count_launch(
     sampled = Counts(**memory.events) + Counts(
         instructions=opcodes.total(),
         multiply_adds=sum(opcodes[opcode] for opcode in _MULTIPLY_ADDS),
-        wavefronts=opcodes["SHFL"],
+        wavefronts=opcodes["SHFL"] + (0 if local_bytes else opcodes["LDL"] + opcodes["STL"]),  # No PTX has a spill.
         fetched_sectors=memory.fetched_sectors(),
         hottest_atomics=memory.hottest_atomics(),
     )
@@ -108,6 +111,7 @@ def count_launch(
         block_size=block_size,
         registers=machine.registers,
         shared_bytes=machine.static_shared_bytes + dynamic_shared_bytes,
+        cycles=first_warp.cycles,
         counts=sampled * scale,
         traffic=memory.traffic(scale),
     )

@@ -154,7 +154,8 @@ class _Walk:
             dynamic_shared_bytes=started.shared_bytes,
             sampled_blocks=self._sampled_blocks,
         )
-        return dataclasses.replace(launch, is_ours=True, registers=kernel.registers)
+        memory = {"local_bytes": kernel.stack_bytes, "spill_bytes": kernel.spill_bytes}
+        return dataclasses.replace(launch, is_ours=True, registers=kernel.registers, **memory)
 
     def _run_whole(self, kernel: compiler.CompiledKernel, arrays: Sequence[Array]) -> list[np.ndarray]:
         """Runs every block of one of our kernels, and gives its outputs."""

@@ -58,7 +58,12 @@ class Traffic:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Launch:
-    """One kernel or copy, which runs `repeats` times. The counts and the traffic are those of one run."""
+    """One kernel or copy, which runs `repeats` times. The counts and the traffic are those of one run.
+
+    Attributes:
+        cycles: what one warp takes if it never waits for another's turn.
+        local_bytes: the local memory of one of our threads, with the `spill_bytes` that ptxas stores there.
+    """
 
     name: str
     is_ours: bool = False
@@ -66,6 +71,9 @@ class Launch:
     block_size: int = 0
     registers: int = 0
     shared_bytes: int = 0
+    local_bytes: int = 0
+    spill_bytes: int = 0
+    cycles: int = 0
     counts: Counts = Counts()
     traffic: tuple[Traffic, ...] = ()
     repeats: int = 1

@@ -69,6 +69,14 @@ def moved_bytes(cost: Cost) -> float:
     return sum(_launch_bytes(launch) * launch.repeats for launch in cost.kernels)
 
 
+def _waves(launch: Launch) -> float:
+    """How many blocks follow one another in each of the places that the card has for one."""
+    if not launch.blocks:
+        return 0
+    resident = MULTIPROCESSORS * occupancy(launch) * _MAX_WARPS / math.ceil(launch.block_size / WARP)
+    return max(launch.blocks / resident, 1)
+
+
 def limits(launch: Launch) -> dict[str, float]:
     """The seconds that each part of the card needs for one run of a launch."""
     counts = launch.counts
@@ -81,6 +89,7 @@ def limits(launch: Launch) -> dict[str, float]:
         "atomics": counts.atomic_sectors / ATOMIC_SECTORS_PER_SECOND,
         "one address": counts.hottest_atomics * SAME_ADDRESS_SECONDS,
         "instructions": counts.instructions / (busy * CLOCK_HERTZ * INSTRUCTIONS_PER_CLOCK),
+        "latency": _waves(launch) * launch.cycles / CLOCK_HERTZ,
     }
 
 

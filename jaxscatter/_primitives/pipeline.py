@@ -151,7 +151,7 @@ def _as_kernel(call: Call, operands: Operands, _: Any) -> list[Array]:
     program = call.program
     name = call.implementation.name
     layout = choose.kernel_layout(program, operands)
-    schedule = choose.schedule(layout, name)
+    schedule = choose.schedule(layout, name, call.environment.cards.sm)
     call.note(call.implementation, schedule)
     operands = without_xla_twins(program, operands)
     if name == "native":

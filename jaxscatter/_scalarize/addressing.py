@@ -187,7 +187,7 @@ def argument(site: Site, number: int) -> Table:
         return arrays.array(values, aval.shape)
 
     is_shared = not access.lookups and not any(spec.dims if layout.elements == 1 else access.strides)
-    cost = 0 if is_shared or site.builder.spreads else _OWN_LOAD
+    cost = 0 if is_shared or (site.builder.spreads and not site.builder.team) else _OWN_LOAD
     return Table(
         shape=aval.shape,
         dtype=widened(aval.dtype),
@@ -238,7 +238,7 @@ class StreamedOutput:
         return is_plain and source.redirect(self._memory)
 
     def fetch(self, index: Sequence[Index], version: object) -> Scalar:
-        """An item that was put there. Only spread code can read one."""
+        """An item that was put there. Only a CPU's spread code can read one."""
         base, constant, _ = self._blocks.within(self._site.builder.constant(0, self._blocks.start.dtype), index)
         fetch = functools.partial(self._site.builder.fetch, self._memory, base, version=version)
         return scalars.from_parts([fetch(constant + part) for part in range(self._access.parts)])
@@ -253,7 +253,7 @@ class Home(storage.Scratch):
 
     def __init__(self, builder: Builder, output: StreamedOutput, aval: Any, stored: np.dtype) -> None:
         super().__init__(builder, aval.shape, aval.dtype)
-        self.is_readable = builder.spreads and stored == self.dtype
+        self.is_readable = builder.spreads and not builder.team and stored == self.dtype
         self._output = output
 
     def _write(self, op: str, items: list[Item]) -> None:

@@ -149,6 +149,8 @@ class Unrolled(NamedTuple):
 
 # In spread code a loop along a row fills vectors. One across short rows would spend its gain on transposes.
 SPREAD = Unrolled(items=128, row=7)
+# Every thread of a team computes all of a held array, so only the likes of a 3×4 matrix are held.
+TEAM = Unrolled(items=12, row=7)
 # A mathematical function of this many items is worth a loop there, even if they are held.
 SPREAD_FUNCTIONS = 6
 _unrolled = contextvars.ContextVar("unrolled", default=Unrolled())  # noqa: B039

@@ -12,13 +12,14 @@ import numpy as np
 from jaxscatter._analysis.graph import uses
 from jaxscatter._analysis.table import Kind, adds_updates, holds
 from jaxscatter._core import debugging, jaxprs
+from jaxscatter._core.drift import needs_second_level
 from jaxscatter._core.dtypes import BOOL, part_count, part_type, widened
 from jaxscatter._core.layout import Layout
 from jaxscatter._core.program import abstract
 from jaxscatter._scalarize import addressing, arrays, ir_tools, loops, passes, scalars, storage, unrolling
 from jaxscatter._scalarize.addressing import Addressing, Home, Site, StreamedOutput
 from jaxscatter._scalarize.arrays import AnyValue, Edited
-from jaxscatter._scalarize.ir import Builder, Node, Scope
+from jaxscatter._scalarize.ir import Builder, Node, Scope, Team
 from jaxscatter._scalarize.scalars import Scalar
 from jaxscatter._scalarize.slices import MOST_SELECTED
 from jaxscatter._scalarize.translate import call, translate
@@ -33,7 +34,7 @@ class Element:
     Buffers are numbered: the ids, the inputs, and from -1 downwards the constant `tables`. Every load stays within its
     buffer whatever the ids hold, so a schedule only has to pass points that are in the grid. Where a target runs
     several lanes, they are `lanes` consecutive points along `lane_axis`, and offsets are those of the first. Where
-    it `spreads`, it runs one point, and the loops of `values` are marked for its lanes.
+    it `spreads`, it runs one point, and the loops of `values` are marked for its lanes, or for its `team`.
 
     Attributes:
         streamed: for each output, whether `values` writes it. It then has no scalars there, and no targets.
@@ -44,20 +45,23 @@ class Element:
         combines: for each output, (the parts of one value, the parts of another) -> the parts of the result.
     """
 
-    def __init__(self, layout: Layout, index: np.dtype, lane_axis: int | None, lanes: int, spreads: bool) -> None:
+    def __init__(
+        self, layout: Layout, index: np.dtype, lane_axis: int | None, lanes: int, spreads: bool, team: Team | None
+    ) -> None:
         self.layout = layout
         self.index = index
         self.lane_axis = lane_axis
         self.spreads = spreads
         self._addressing = Addressing(layout=layout, offset_type=index, lane_axis=lane_axis, lanes=lanes)
         self._program = layout.program
-        self._builder = Builder(rounds_half_types=layout.program.rounds_as_jax, spreads=spreads)
+        self._builder = Builder(rounds_half_types=layout.program.rounds_as_jax, spreads=spreads, team=team)
         self.id_count = sum(math.prod(layout.ids[slot].block_shape) for slot in self._addressing.listed_slots())
         numbers = range(len(layout.outputs))
-        self.streamed = [is_streamed(layout, number) for number in numbers]
+        self.streamed = [is_streamed(layout, x) or (team is not None and _suits_a_team(layout, x)) for x in numbers]
         self.lookup = self._of_site(Site.look_up, id_count=0)
-        with arrays.unrolling(unrolling.unrolled(self._program.body, spreads)):
+        with arrays.unrolling(unrolling.unrolled(self._program.body, self._builder)):
             self.values = self._of_site(self._values, self.id_count)
+        self._builder.may_spread &= team is None  # Each thread runs the other functions by itself.
         self.targets = [self._of_site(functools.partial(self._targets, number), self.id_count) for number in numbers]
         self.sources = self._of_site(self._sources, self.id_count)
         self.combines = [self._combine(number) for number in numbers]
@@ -221,7 +225,19 @@ def is_streamed(layout: Layout, number: int) -> bool:
     return any(abstract(eqn.outvars[0].aval).size == aval.size for eqn in updates)
 
 
+def _suits_a_team(layout: Layout, number: int) -> bool:
+    """Whether all of a team writes an output. Only the schedule keeps a long sum of small blocks from drifting."""
+    return arrays.TEAM.is_large(layout.program.body.out_avals[number].shape) and not needs_second_level(layout, number)
+
+
 @jaxprs.cached
-def build(layout: Layout, index: np.dtype, lane_axis: int | None, lanes: int = 1, spreads: bool = False) -> Element:
+def build(
+    layout: Layout,
+    index: np.dtype,
+    lane_axis: int | None,
+    lanes: int = 1,
+    spreads: bool = False,
+    team: Team | None = None,
+) -> Element:
     """Builds an `Element`, once. Raises `Unsupported`."""
-    return Element(layout, index, lane_axis, lanes, spreads)
+    return Element(layout, index, lane_axis, lanes, spreads, team)

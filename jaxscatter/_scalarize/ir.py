@@ -288,6 +288,12 @@ class Scope:
         return total
 
 
+class Team(NamedTuple):
+    """Says that code is for some GPU threads which share an element's memory. It keeps arrays of up to `kept_bytes`."""
+
+    kept_bytes: int
+
+
 class Builder:
     """Builds one function.
 
@@ -297,11 +303,13 @@ class Builder:
         unrounded: for a sum that was so rounded, its value before. A sum over the elements goes on from that.
         spreads: whether the target runs one element, and spreads its loops over lanes or threads.
         may_spread: the same, but false inside a loop that is to be spread.
+        team: for spread code whose target is a GPU.
         homes: for a variable that a loop fills and that is a result of the body, the output to fill in its place.
     """
 
-    def __init__(self, rounds_half_types: bool = False, spreads: bool = False) -> None:
+    def __init__(self, rounds_half_types: bool = False, spreads: bool = False, team: Team | None = None) -> None:
         self.rounds_half_types = rounds_half_types
+        self.team = team
         self.spreads = spreads
         self.may_spread = spreads
         self.homes: dict[Any, Any] = {}

@@ -44,8 +44,12 @@ def repeat(
     carry: list[Node],
     step: Callable[[Index, list[Node]], list[Node]],
     spreads: bool = False,
+    order: Order | None = None,
 ) -> list[Node]:
-    """Replaces `carry` by `step(iteration, carry)`, so many times. If it `spreads`, no inner loop does."""
+    """Replaces `carry` by `step(iteration, carry)`, so many times.
+
+    If it `spreads`, no inner loop does, and the caller may know its `order`.
+    """
     if iterations <= 1:
         return step(0, carry) if iterations else carry
 
@@ -57,7 +61,7 @@ def repeat(
     builder.may_spread &= not spreads
     body = builder.scope(iteration, [x.dtype for x in start])
     builder.may_spread = may_spread
-    order = Order.REDUCTION if carry else Order.ITEMS
+    order = order or (Order.REDUCTION if carry else Order.ITEMS)
     _test, _count, *final = builder.loop(start, body, Loop(iterations, order if spreads else Order.SERIAL))
     return final
 
@@ -90,6 +94,8 @@ def fold(
     if 0 in shape:
         return carry
     spread = spread_axis(shape, most) if may_spread and builder.may_spread else None
+    if builder.team and may_spread and builder.may_spread:
+        return _fold_by_team(builder, shape, carry, step, axes=len(shape) if spread is None else spread + 1)
     sides = _tile_shape(shape, most) if spread is None else [1] * (spread + 1) + list(shape[spread + 1 :])
 
     def nest(chosen: list[list[Index]], carry: list[Node]) -> list[Node]:
@@ -108,14 +114,26 @@ def fold(
     return nest([], carry)
 
 
-def for_each(builder: Builder, shape: Shape, work: Callable[[Tile], None], *, most: int) -> None:
+def _fold_by_team(builder: Builder, shape: Shape, carry: list[Node], step: Step, axes: int) -> list[Node]:
+    """A team's threads need not lie side by side, so one loop covers the first few axes. A tile has the others."""
+
+    def iteration(number: Index, carry: list[Node]) -> list[Node]:
+        leading = indices.unravel(number, shape[:axes])
+        return step([(*leading, *rest) for rest in np.ndindex(shape[axes:])], carry)
+
+    return repeat(builder, math.prod(shape[:axes]), carry, iteration, spreads=True)
+
+
+def for_each(
+    builder: Builder, shape: Shape, work: Callable[[Tile], None], *, most: int, may_spread: bool = True
+) -> None:
     """Does some work for tiles that cover a shape."""
 
     def step(tile: Tile, nothing: list[Node]) -> list[Node]:
         work(tile)
         return nothing
 
-    fold(builder, shape, [], step, most=most)
+    fold(builder, shape, [], step, most=most, may_spread=may_spread)
 
 
 def stream(builder: Builder, x: Value) -> Stream:

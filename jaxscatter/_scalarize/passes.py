@@ -12,8 +12,10 @@ from jaxscatter._scalarize.ir import WRITES, Node, Order, Scope, Slot, Spots
 def finish(function: Scope) -> Scope:
     """Makes a function ready for a target, in place."""
     steps: list[Callable[[Scope], None]] = [_drop_dead_code]
-    if any(node.op == "while" and node.detail.order is not Order.SERIAL for node in function.walk()):
-        marking = [spreading.divert_disabled_writes, _drop_dead_code, spreading.split_loops]
+    marked = [node for node in function.walk() if node.op == "while" and node.detail.order is not Order.SERIAL]
+    if marked:
+        diverting = [] if marked[0].builder.team else [spreading.divert_disabled_writes]
+        marking = [*diverting, _drop_dead_code, spreading.split_loops]
         steps = [_follow_aliases, *marking, _drop_dead_code, _share_memory]
     elif any(node.op in WRITES for node in function.walk()):
         steps = [_follow_aliases, _drop_dead_code, _share_memory]

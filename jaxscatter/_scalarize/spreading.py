@@ -10,6 +10,7 @@ import collections
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 
+from jaxscatter._scalarize import footprints
 from jaxscatter._scalarize.ir import WRITES, Loop, Node, Order, Scope, Slot, Spots
 
 # The values that the first part hands to the second wait in memory, up to this many.
@@ -48,6 +49,10 @@ def split_loops(function: Scope) -> None:
             nodes += _Dependences(node).split()
             continue
         nodes.append(node)
+        if node.op == "while" and node.detail.order is Order.INDEPENDENT:  # An algorithm has vouched for it.
+            if any(inner.op == "scratch" for inner in _within(node)):
+                node.detail = Loop(node.detail.iterations)
+            continue
         for inner in node.scopes:
             split_loops(inner)
     function.nodes = nodes
@@ -99,10 +104,6 @@ def _hoisted(loop: Node) -> list[Node]:
     return hoisted
 
 
-def _offsets(access: Node) -> Sequence[int]:
-    return [access.detail] if access.op == "fetch" else access.detail.offsets
-
-
 class _Dependences:
     """What the iterations of one loop need of each other."""
 
@@ -113,6 +114,8 @@ class _Dependences:
         _, self._counter, *self._state = self._body.parameters
         self._uses = {node: dict.fromkeys(_operands(node)) for node in self._body.nodes}
         self._written = {node.args[0] for node in self._body.walk() if node.op in WRITES}
+        if loop.builder.team:  # It stores each item of an output once, or combines by atomics, and reads none.
+            self._written = {memory for memory in self._written if memory.op != "output"}
         self._varying = {self._counter, *self._state}
         # For an array that the loop writes, the nodes that read or write it.
         self._accesses: dict[Node, list[Node]] = collections.defaultdict(list)
@@ -122,12 +125,20 @@ class _Dependences:
             for memory in self._written.intersection(uses):
                 self._accesses[memory].append(node)
 
+    def _varies(self, node: Node) -> bool:
+        """Whether a node is left in the loop. What is the same in every iteration was hoisted."""
+        return node in self._uses or node in self._varying
+
     def _stride(self, node: Node) -> int | None:
         return stride(node, self._counter, self._varying.__contains__)
 
     def _are_apart(self, accesses: Sequence[Node]) -> bool:
         """Whether each iteration has places of its own in an array."""
-        if any(node.op not in _ACCESSES or node.args[1] is not accesses[0].args[1] for node in accesses):
+        if any(node.op not in _ACCESSES for node in accesses):
+            return False
+        if self._loop.builder.team:
+            return footprints.are_apart(accesses, self._counter, self._count, self._varies)
+        if any(node.args[1] is not accesses[0].args[1] for node in accesses):
             return False
         memory, base, *_ = accesses[0].args
         # A write that is switched off may point anywhere in an output, which other threads write too.
@@ -137,7 +148,7 @@ class _Dependences:
         if not step:
             return False
         last: dict[int, int] = {}
-        for offset in sorted({offset for node in accesses for offset in _offsets(node)}):
+        for offset in sorted({offset for node in accesses for offset in footprints.offsets(node)}):
             if offset % step in last and offset - last[offset % step] < step * self._count:
                 return False
             last[offset % step] = offset
@@ -229,7 +240,7 @@ def _mark_if_indirect(loop: Node) -> None:
     if loop.detail.order is not Order.ITEMS or any(node.scopes for node in body.nodes) or not accesses:
         return
     index = accesses[0].args[1]
-    places = {(node.args[1], offset) for node in accesses for offset in _offsets(node)}
+    places = {(node.args[1], offset) for node in accesses for offset in footprints.offsets(node)}
     is_handed = index.op == "fetch" and index.args[0] not in written and index.args[1] is body.parameters[1]
     if is_handed and len(places) == 1 and all(array.op == "scratch" for array in written):
         body.nodes = [index, *(node for node in body.nodes if node is not index)]

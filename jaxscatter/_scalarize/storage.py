@@ -30,6 +30,12 @@ _CHEAP = 3
 _CHEAP_IF_SHARED = 64
 # A table this many operations away from memory is stored, before Python's own stack runs out.
 _DEEPEST = 24
+# A team's array of more bytes takes the shared memory of other teams, so it is kept only if its items are this dear.
+_TEAM_BYTES = 4 << 10
+_CHEAP_FOR_A_TEAM = 16
+# From this length, rows of an even pitch put a column's items in too few banks of shared memory.
+_PADDED_ROW = 8
+_PADDED_BYTES = 128 << 10
 
 
 def _room(builder: Builder, nbytes: int) -> int:
@@ -80,6 +86,12 @@ def write(builder: Builder, op: str, memory: Node, writes: Sequence[Write]) -> N
         flush()
 
 
+def _padded(shape: Shape, dtype: np.dtype) -> Shape:
+    """A team's array with rows of an odd pitch. One that is too large to exist can only be sent to an output."""
+    has_columns = math.prod(shape[:-1]) > 1 and shape[-1] >= _PADDED_ROW
+    return (*shape[:-1], shape[-1] | 1) if has_columns and math.prod(shape) * dtype.itemsize <= _PADDED_BYTES else shape
+
+
 class Scratch:
     """An array in the element's own memory.
 
@@ -96,8 +108,10 @@ class Scratch:
         self.was_put = False
         self.was_added_to = False
         self._builder = builder
-        self._strides = row_major(shape)
-        self._parts = [builder.scratch(math.prod(shape), part_type(self.dtype)) for _ in range(part_count(dtype))]
+        stored = _padded(shape, self.dtype) if builder.team else shape
+        self._strides = row_major(stored)
+        self._is_padded = stored != shape
+        self._parts = [builder.scratch(math.prod(stored), part_type(self.dtype)) for _ in range(part_count(dtype))]
         self._birth = builder.count
         self._scope = builder.current
 
@@ -176,6 +190,7 @@ class Scratch:
         """Sends all that was added to it to other memory, if the code that is being built runs just as often."""
         if (
             self.was_read
+            or self._is_padded
             or self._scope is not self._builder.current
             or [memory.dtype] != [x.dtype for x in self._parts]
         ):
@@ -184,7 +199,8 @@ class Scratch:
         return True
 
     def absorb(self, source: Scratch) -> bool:
-        if self.was_read or self.was_put or self._birth > source._birth or not source.redirect(self._parts[0]):
+        is_unfit = self.was_read or self.was_put or self._is_padded or self._birth > source._birth
+        if is_unfit or not source.redirect(self._parts[0]):
             return False
         self.was_added_to = True
         return True
@@ -239,7 +255,14 @@ def _with_edits_made(builder: Builder, x: Edited) -> Value:
 
 
 def can_keep(builder: Builder, x: Table) -> bool:
-    return x.size * x.dtype.itemsize <= _room(builder, OPTIONAL_BYTES)
+    return x.size * x.dtype.itemsize <= (builder.team.kept_bytes if builder.team else _room(builder, OPTIONAL_BYTES))
+
+
+def _cheap(builder: Builder, x: Table) -> int:
+    """Up to which cost an array's items are better computed again than stored."""
+    if x.is_shared:
+        return _CHEAP_IF_SHARED
+    return _CHEAP_FOR_A_TEAM if builder.team and x.size * x.dtype.itemsize > _TEAM_BYTES else _CHEAP
 
 
 def _kept(builder: Builder, x: Table) -> Table:
@@ -256,7 +279,7 @@ def for_uses(builder: Builder, x: AnyValue, uses: int) -> AnyValue:
         return _kept(builder, x)
     if uses == 1 or not x.cost or not can_keep(builder, x):
         return x
-    if x.cost > (_CHEAP_IF_SHARED if x.is_shared else _CHEAP):
+    if x.cost > _cheap(builder, x):
         return _kept(builder, x)
     is_input = x.depth == 0 and arrays.is_large(x.shape)
     return builder.once((x, "swept"), lambda: _kept_if_swept(builder, x)) if is_input else x

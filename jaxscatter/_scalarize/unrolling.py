@@ -12,6 +12,7 @@ from jaxscatter._analysis.table import Kind, is_a
 from jaxscatter._core import jaxprs, places
 from jaxscatter._core.program import abstract
 from jaxscatter._scalarize import arrays
+from jaxscatter._scalarize.ir import Builder
 from jaxscatter._scalarize.matrices import elimination
 from jaxscatter._scalarize.scalars import Unsupported
 
@@ -34,7 +35,7 @@ def most_held(body: Any) -> int:
     return elimination.UNROLLED_SIDE**2
 
 
-def unrolled(body: Any, spreads: bool) -> arrays.Unrolled:
+def unrolled(body: Any, builder: Builder) -> arrays.Unrolled:
     """Which arrays are unrolled. Loops are slower, so they must save a third of the code.
 
     Raises `Unsupported` if the code is too long either way, which to find by building it would take many seconds.
@@ -42,8 +43,10 @@ def unrolled(body: Any, spreads: bool) -> arrays.Unrolled:
     most = _chosen_items(body)
     if _length(body, most) > arrays.MAX_OPERATIONS and _length(body, most_held(body)) > arrays.MAX_OPERATIONS:
         _check_length(body, _TINY)
+    if builder.team:
+        return arrays.TEAM
     # A long body is mostly moves of small arrays, which cost nothing while those are held.
-    return arrays.SPREAD if spreads and most >= arrays.SPREAD.items else arrays.Unrolled(items=most)
+    return arrays.SPREAD if builder.spreads and most >= arrays.SPREAD.items else arrays.Unrolled(items=most)
 
 
 def code_length(body: Any) -> int:

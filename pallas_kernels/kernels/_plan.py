@@ -16,9 +16,11 @@ class Plan:
         staged_inputs, staged_results: by their numbers, the arrays that pass through shared memory.
         totals: the results that are kept in registers, each with the one offset at which all elements add to it.
         is_light: whether an element's work is so short that a thread should do several at once.
+        team: the threads that run one element together: one, a warp or a block. A team stages no array.
     """
 
     staged_inputs: Mapping[int, Dense] = dataclasses.field(default_factory=dict)
     staged_results: Mapping[int, Dense] = dataclasses.field(default_factory=dict)
     totals: Mapping[int, int] = dataclasses.field(default_factory=dict)
     is_light: bool = False
+    team: int = 1

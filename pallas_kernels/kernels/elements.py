@@ -1,4 +1,4 @@
-"""The schedule for any body: one thread runs one element, in registers."""
+"""The schedule for any body: one thread runs one element, in registers, or a team does, in shared memory."""
 
 from __future__ import annotations
 
@@ -25,6 +25,8 @@ BLOCK = 128
 _LIGHT_ROUNDS = 64
 # The light elements whose loads a thread has in flight at once.
 _UNROLLED = 8
+# A team waits at its barriers, so a card needs this many times the blocks to stay busy.
+_MORE_BLOCKS = 8
 
 # A thread's part of each total, by the number of the result.
 _Parts = dict[int, list[Scalar]]
@@ -68,7 +70,8 @@ def map_elements(
 
     `work` makes the element's work from the buffers of `inputs` and of `local`. `streams` are outputs that the work
     writes itself. Their buffers follow those of `local`, and `values` then also takes whether the thread may write.
-    With a `_plan` that stages inputs, it takes that and then the element's `Staged` block of each.
+    With a `_plan` that stages inputs, it takes that and then the element's `Staged` block of each. With one that
+    has teams, `local` lies in shared memory, and the first thread of a team gives its element's values to the results.
     """
     plan = _plan or Plan()
     keyed = [result for output, result in enumerate(results) if result.accumulates and output not in plan.totals]
@@ -80,24 +83,26 @@ def map_elements(
         elif result.accumulates:
             shapes += HotSegments.shapes(result.destination, 1, index, result.array.dtype, share=len(keyed))
     shapes += [dense.tile_shape(BLOCK) for dense in (*plan.staged_inputs.values(), *plan.staged_results.values())]
+    own = len(shapes)
+    shapes += local if plan.team > 1 else ()
     draining = [output for output, result in enumerate(results) if result.destination.drains]
     twins = [_drains.twin(results[output].array) for output in draining]
     first_stream = len(results) + len(twins)
 
     def body(inputs: list[Buffer], outputs: list[Buffer], shared: list[Buffer], scratch: list[Buffer]) -> None:
-        element_work = work(inputs, [*scratch, *outputs[first_stream:]])
+        element_work = work(inputs, [*scratch, *shared[own:], *outputs[first_stream:]])
         memory = _Memory(inputs=inputs, outputs=outputs, shared=shared)
         _Thread(element_work, results, plan, memory, elements=elements, rounds=rounds, index=index).run()
 
     written = launch(
         body,
         name=name,
-        blocks=ceil_div(elements, rounds.count * BLOCK),
+        blocks=ceil_div(elements, rounds.count * BLOCK // plan.team),
         block_size=BLOCK,
         inputs=inputs,
         outputs=[*(result.array for result in results), *twins, *streams],
         shared=shapes,
-        local=local,
+        local=() if plan.team > 1 else local,
         target=target,
     )
     arrays = written[: len(results)]
@@ -118,6 +123,8 @@ def _rounds(plan: Plan, elements: int, has_tables: bool) -> _Rounds:
     """A thread takes several elements only where that spreads the cost of combining their results."""
     if not has_tables and not plan.totals:
         return _Rounds(count=1)
+    if plan.team > 1:
+        return _Rounds(count=combining.rounds_per_block(elements // _MORE_BLOCKS, BLOCK // plan.team))
     if has_tables or plan.staged_inputs or plan.staged_results or not plan.is_light:
         return _Rounds(count=combining.rounds_per_block(elements, BLOCK))
     # Light work waits for memory, so it needs more threads than other work to keep a card busy.
@@ -157,7 +164,10 @@ class _Thread:
         self._rounds = rounds
         self._index = index
         self._me = thread.thread_in_block()
-        self._first = thread.convert(thread.block_id(), index) * index.type(rounds.count * BLOCK)
+        self._team, member = blocks.divide(self._me, plan.team)
+        self._leads = member == np.int32(0)
+        self._teams = BLOCK // plan.team
+        self._first = thread.convert(thread.block_id(), index) * index.type(rounds.count * self._teams)
         self._tables: dict[int, HotSegments] = {}
         self._totals: dict[int, BlockTotal] = {}
         unclaimed = iter(memory.shared)
@@ -179,7 +189,7 @@ class _Thread:
     def run(self) -> None:
         zero = self._index.type(0)
         if self._tables:
-            site, exists = self._locate(combining.sample(self._first, self._rounds.count * BLOCK, BLOCK))
+            site, exists = self._locate(combining.sample(self._first, self._rounds.count * self._teams, BLOCK))
             for output, table in self._tables.items():
                 keys = self._keys(site, exists, output)
                 table.open(keys[0], BLOCK)
@@ -195,13 +205,13 @@ class _Thread:
         if self._rounds.count == 1:
             return self._round(done, parts)
         left = self._index.type(self._elements) - self._first
-        span = self._index.type(self._rounds.count * BLOCK)
+        span = self._index.type(self._rounds.count * self._teams)
         present = thread.apply("opaque", thread.apply("select", left < span, left, span))
         if self._rounds.unrolled > 1:
             iterations, _ = blocks.divide(present, self._rounds.unrolled * BLOCK)
             parts = thread.fori_loop(done, iterations, self._full_rounds, parts)
             done = iterations * self._index.type(self._rounds.unrolled)
-        rounds, _ = blocks.divide(blocks.shifted(present, BLOCK - 1), BLOCK)
+        rounds, _ = blocks.divide(blocks.shifted(present, self._teams - 1), self._teams)
         return thread.fori_loop(done, rounds, self._round, parts)
 
     def _full_rounds(self, iteration: Scalar, parts: _Parts) -> _Parts:
@@ -216,8 +226,8 @@ class _Thread:
         return parts
 
     def _round(self, iteration: Scalar, parts: _Parts) -> _Parts:
-        start = self._first + iteration * self._index.type(BLOCK)
-        element = start + thread.convert(self._me, self._index)
+        start = self._first + iteration * self._index.type(self._teams)
+        element = start + thread.convert(self._team, self._index)
         clamped, exists = blocks.clamp(element, self._elements)
         site = self._work.locate(clamped)
         inputs = self._tiles(self._plan.staged_inputs, self._inputs, self._input_tiles, start)
@@ -229,7 +239,8 @@ class _Thread:
             thread.barrier()
         computed = self._values(site, exists, {number: tile.block_of(clamped) for number, tile in inputs.items()})
         staged = {output: tile.block_of(clamped) for output, tile in results.items()}
-        parts = self._write(element, site, exists, computed, parts, staged)
+        writes = exists & self._leads if self._plan.team > 1 else exists
+        parts = self._write(element, site, writes, computed, parts, staged)
         if results or reuses_tiles:
             thread.barrier()
         for tile in results.values():

@@ -184,9 +184,9 @@ def _across_warp(instruction, batch, threads):
         batch.write(result, (value, np.ones(len(threads), bool)) if isinstance(result, tuple) else value, threads)
 
 
-def _barrier(batch, threads):
+def _barrier(batch, threads, group=None):
     for memory in batch.memory["shared"]:
-        memory.synchronise(threads[:: batch.block_size] // batch.block_size)
+        memory.synchronise(threads, group or batch.block_size)
 
 
 def decode(instruction):
@@ -198,6 +198,8 @@ def decode(instruction):
             return None, lambda batch, threads: None
         case ("bar" | "barrier", "sync") | ("barrier", "sync", "aligned") if instruction.operands == ("0",):
             return "block", _barrier
+        case ("bar", "warp", "sync") if instruction.operands == ("-1",):
+            return "warp", functools.partial(_barrier, group=WARP)
         case (
             ("shfl", "sync", "idx", "b32")
             | ("vote", "sync", "ballot", "b32")

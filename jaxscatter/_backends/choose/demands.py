@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import collections
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
 from jaxscatter._analysis import counts
@@ -17,6 +17,7 @@ from jaxscatter._scalarize.arrays import SHORT_AXIS, SMALL
 from jaxscatter._scalarize.rules import sorting
 
 Demands = collections.defaultdict[str, float]
+Share = Callable[[WorkStep], float]
 
 # XLA makes one loop of a chain of these, and stores nothing between them.
 FUSED = Kind.ELEMENTWISE | Kind.MOVE | Kind.PLACEMENT | Kind.LOOKUP
@@ -300,8 +301,9 @@ def of_xla(
 class _Kernel:
     """Counts for one element. Shared work in its loops is its own as well, since every vector repeats it."""
 
-    def __init__(self, work: Workload, hardware: Hardware) -> None:
+    def __init__(self, work: Workload, hardware: Hardware, share: Share = lambda step: 1) -> None:
         self.demands: Demands = collections.defaultdict(float)
+        self._share = share
         self._hardware = hardware
         # For each input, the items that have not been loaded yet. One that is only looked up in is never loaded.
         self._unloaded = {part: part.items for part in work.inputs if part.is_own}
@@ -338,7 +340,7 @@ class _Kernel:
                 self._control(step, times)
             else:
                 for name, count in self._counts(step):
-                    self.demands[name] += times * count
+                    self.demands[name] += times * count * self._share(step)
 
     def _control(self, step: WorkStep, times: float) -> None:
         is_one_branch = step.is_a(Kind.BRANCH) and not step.operands[0].is_own
@@ -421,9 +423,9 @@ def _words(part: Part) -> float:
     return max(part.itemsize / 4, 1)
 
 
-def of_element(work: Workload, hardware: Hardware) -> tuple[Demands, float]:
-    """What one element demands of a kernel, and the bytes that it loads and stores."""
-    kernel = _Kernel(work, hardware)
+def of_element(work: Workload, hardware: Hardware, share: Share = lambda step: 1) -> tuple[Demands, float]:
+    """What one element demands of a thread that has a `share` of each step, and the bytes that it loads and stores."""
+    kernel = _Kernel(work, hardware, share)
     return kernel.demands, kernel.moved_bytes
 
 

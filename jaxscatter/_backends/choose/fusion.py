@@ -312,6 +312,8 @@ class CostRule:
             weights = [shape for shape, is_shared in zip(part.shapes, part.is_shared, strict=False) if is_shared]
             is_layer = any(sorted(shape)[-2] >= _LAYER_SIDE for shape in weights if len(shape) > 1)
             is_dense = sorted([rows, summed, columns])[1] >= _WIDE_SIDE
+            if self.platform == "cuda" and not weights and 1 in (rows, columns):
+                return True  # XLA waits for each matrix to come from memory, and a team may have it at hand.
             return part.is_sparse or not (is_layer or is_dense)
         if name == "conv_general_dilated":
             return math.prod(part.shapes[1]) < _LAYER_SIDE**2

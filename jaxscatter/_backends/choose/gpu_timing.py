@@ -6,12 +6,23 @@ element, so few elements leave multiprocessors idle, and each thread then waits 
 
 from __future__ import annotations
 
-from jaxscatter._analysis.workloads import Workload
+import dataclasses
+import math
+from collections.abc import Set
+
+from jaxscatter._analysis.table import Kind
+from jaxscatter._analysis.workloads import Workload, WorkStep
 from jaxscatter._backends.choose import demands
-from jaxscatter._backends.choose.demands import Hardware
+from jaxscatter._backends.choose.demands import Demands, Hardware
+from jaxscatter._backends.gpu import local_memory, team
+from jaxscatter._scalarize import arrays, barriers
+from jaxscatter._scalarize.ir import Node, Scope
+from pallas_kernels.kernels.elements import BLOCK
+from pallas_kernels.thread import WARP
 
 _LAUNCH = 2e-6
 _BYTES_A_SECOND = 2.5e12
+_CACHED_BYTES_A_SECOND = 5e12
 _CLOCK = 1.7e9
 _MULTIPROCESSORS = 132
 _OPERATIONS_A_SECOND = _MULTIPROCESSORS * 128 * _CLOCK
@@ -52,6 +63,13 @@ _KERNEL_OPERATIONS = {
 # The cycles that a lone thread takes for one operation, and for one access that is not to a register.
 _OPERATION_CYCLES = 3
 _ACCESS_CYCLES = 60
+# A barrier, or an access to shared memory that the next operation waits for. So many accesses overlap in straight code.
+_SHARED_CYCLES = 30
+_OVERLAP = 4
+_SHARED_BYTES = 228 << 10
+_RESIDENT_BLOCKS = 8
+_SPILLS_BYTES = 2 << 10
+_GUESSED_ITERATIONS = 8
 # An access of each thread's own takes a whole sector, and one to local memory takes a word.
 _ACCESS_BYTES = {
     "lane row": _SECTOR_BYTES,
@@ -77,13 +95,103 @@ def of_xla(work: Workload) -> float:
     return total
 
 
+def _operations(demanded: Demands) -> float:
+    return sum(count * _KERNEL_OPERATIONS.get(name, 1) for name, count in demanded.items())
+
+
 def of_kernel(work: Workload) -> float:
+    return min(of_threads(work), of_teams(work))
+
+
+def of_threads(work: Workload) -> float:
     """The longest of the times for memory, for instructions and for latency."""
     of_one, moved_bytes = demands.of_element(work, _HARDWARE)
-    operations = sum(count * _KERNEL_OPERATIONS.get(name, 1) for name, count in of_one.items())
+    operations = _operations(of_one)
     accessed = sum(count * _ACCESS_BYTES.get(name, 0) for name, count in of_one.items())
     memory = work.elements * (moved_bytes + accessed) / _BYTES_A_SECOND
     instructions = work.elements * operations / _OPERATIONS_A_SECOND
     waves = max(work.elements / _RESIDENT_THREADS, 1)
     latency = waves * (operations * _OPERATION_CYCLES + accessed / _SECTOR_BYTES * _ACCESS_CYCLES) / _CLOCK
     return _LAUNCH + max(memory, instructions, latency)
+
+
+def _share_of_a_lane(step: WorkStep) -> float:
+    """The part of a step's work that each thread of a warp does."""
+    if not arrays.TEAM.is_large(step.subject.shape) or step.is_a(Kind.SORT | Kind.CUMULATIVE | Kind.SEARCH):
+        return 1
+    if step.is_a(Kind.MATRIX):
+        side = step.operands[0].shape[-1]
+        return 1 / min(side, WARP) if step.is_a(Kind.ELIMINATION) else 1
+    items = step.updates.items if step.is_a(Kind.WRITE) else step.subject.items
+    return math.ceil(items / WARP) / max(items, 1)
+
+
+def of_teams(work: Workload) -> float:
+    """The time with a warp for each element. Only the code can tell whether that fits, or a block is better."""
+    if not any(arrays.TEAM.is_large(step.subject.shape) for step in work.block.all_steps()):
+        return math.inf
+    of_lane, moved_bytes = demands.of_element(work, _HARDWARE, _share_of_a_lane)
+    # These are counted by the element, and not by the step.
+    moves = {name: count / WARP for name, count in of_lane.items() if name.startswith(("transposed", "item", "masked"))}
+    operations = _operations(of_lane | moves)
+    memory = work.elements * moved_bytes / _BYTES_A_SECOND
+    instructions = work.elements * WARP * operations / _OPERATIONS_A_SECOND
+    return _LAUNCH + max(memory, instructions, operations * _OPERATION_CYCLES / _CLOCK)
+
+
+@dataclasses.dataclass
+class _Path:
+    """What a thread runs of some scalar code, and how often a whole team's warps do."""
+
+    cycles: float = 0
+    instructions: float = 0
+    own_accesses: float = 0
+    global_accesses: float = 0
+
+    def walk(self, scope: Scope, size: int, waits: Set[Node], *, times: float, warp_times: float) -> None:
+        for node in scope.nodes:
+            if node in waits:
+                self.cycles += times * _SHARED_CYCLES
+                self.instructions += warp_times
+            if node.op in ("item", "scratch", "size", "output"):
+                continue
+            operations = len(node.detail.offsets) if node.op in ("load", "put", "deposit") else 1
+            self.instructions += warp_times * operations
+            self.cycles += times * operations * _OPERATION_CYCLES
+            if node.op in ("fetch", "put") and node.args[0].op == "scratch":
+                self.own_accesses += warp_times * operations
+            elif node.op in ("load", "put", "deposit"):
+                self.global_accesses += warp_times * operations
+            iterations = (node.detail.iterations or _GUESSED_ITERATIONS) if node.op == "while" else 1
+            in_thread = math.ceil(iterations / size) if barriers.is_spread(node) else iterations
+            in_warps = math.ceil(iterations / WARP) / (size / WARP) if barriers.is_spread(node) else iterations
+            for inner in node.scopes:
+                self.cycles += times * in_thread * _SHARED_CYCLES
+                self.walk(inner, size, waits, times=times * in_thread, warp_times=warp_times * in_warps)
+
+
+def of_code(code: Scope, elements: int, size: int) -> float:
+    """The time of scalar code with so many threads for each element, apart from that of the bytes that it must move."""
+    path = _Path()
+    path.walk(code, size, barriers.find(code) if size > 1 else set(), times=1, warp_times=max(size / WARP, 1))
+    spilled = local_memory.spilled_bytes(code)
+    # An operand is taken to be in memory as often as a live scalar is.
+    spills = path.instructions * spilled / (spilled + _SPILLS_BYTES)
+    runs = elements if size > 1 else elements / WARP
+    if size > 1:
+        blocks = min(_SHARED_BYTES // (team.shared_bytes(code, size) + 1024), _RESIDENT_BLOCKS)
+        resident = _MULTIPROCESSORS * blocks * BLOCK
+        local = spills
+        passes = path.own_accesses + path.global_accesses
+    else:
+        resident = _RESIDENT_THREADS
+        local = spills + path.own_accesses
+        passes = path.global_accesses * WARP / 4  # Each thread has a sector of its own, and a pass serves four.
+    instructions = runs * WARP * max(path.instructions + spills, 4 * (passes + local)) / _OPERATIONS_A_SECOND
+    is_cached = local_memory.local_bytes(code) * min(resident, max(elements * size, _MULTIPROCESSORS * BLOCK))
+    fits = is_cached <= _MULTIPROCESSORS * _SHARED_BYTES
+    far = (0 if fits else local) + path.global_accesses
+    memory = runs * far * WARP * 4 / _CACHED_BYTES_A_SECOND
+    cycles = path.cycles + local / max(size / WARP, 1) * (_SHARED_CYCLES if fits else 4 * _ACCESS_CYCLES) / _OVERLAP
+    latency = max(elements * size / resident, 1) * cycles / _CLOCK
+    return _LAUNCH + max(instructions, memory, latency)

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from jaxscatter._backends import cpu, gpu
-from jaxscatter._backends.choose import ladder
+from jaxscatter._backends import cpu
+from jaxscatter._backends.choose import cpu_schedules, ladder, teams
 from jaxscatter._backends.choose.cost import why_xla_is_faster
 from jaxscatter._backends.choose.few_rows import takes_xla_two_launches
 from jaxscatter._backends.choose.ladder import KERNELS, Candidate, Choice, Refusal
-from jaxscatter._backends.choose.schedules import schedule
 from jaxscatter._backends.choose.writing import kernel_layout
 from jaxscatter._backends.environment import Environment
 from jaxscatter._core.program import Operands, Program
@@ -27,12 +26,23 @@ def _climb(program: Program, operands: Operands, environment: Environment) -> Ch
             return None
         layout = kernel_layout(program, operands)
         if kernels != "native":
-            return gpu.element_of(layout).values
-        return cpu.uncached_code(layout, schedule(layout, kernels).name)
+            return teams.best(layout, environment.cards.sm).code
+        return cpu.uncached_code(layout, cpu_schedules.schedule(layout).name)
+
+    def why_code_is_slower() -> str | None:
+        is_free = program.row_axes is None and not program.options.is_reproducible
+        return teams.why_xla_is_faster(kernel_layout(program, operands), environment.cards.sm) if is_free else None
 
     arrays = (*operands.ids, *operands.inputs, *program.outputs)
     is_empty = 0 in program.grid or any(0 in x.shape for x in arrays)
-    job = Candidate(program.options, obstacle=program.obstacle, is_empty=is_empty, why_slower=why_slower, code=code)
+    job = Candidate(
+        program.options,
+        obstacle=program.obstacle,
+        is_empty=is_empty,
+        why_slower=why_slower,
+        code=code,
+        why_slower_on_card=why_code_is_slower,
+    )
     return ladder.climb(job, environment)
 
 

@@ -47,6 +47,7 @@ class Candidate(NamedTuple):
         obstacle: why no kernel of ours is meant for it.
         why_slower: why XLA is faster, if it is.
         code: builds the scalar code of the user's function, if there is any to check. Raises `Unsupported`.
+        why_slower_on_card: the same as `why_slower`, by what the GPU's code shows once it is built.
     """
 
     options: Options
@@ -54,6 +55,7 @@ class Candidate(NamedTuple):
     is_empty: bool
     why_slower: Callable[[str], str | None] = lambda wanted: None
     code: Callable[[str], Scope | None] = lambda wanted: None
+    why_slower_on_card: Callable[[], str | None] = lambda: None
 
 
 def wanted(options: Options, environment: Environment) -> str:
@@ -80,8 +82,10 @@ def climb(job: Candidate, environment: Environment) -> Choice:
     if named:  # Whoever names the GPU kernels may have a card with room for more.
         return Choice(named, "it was asked for")
     on_card = code if kernels == "pallas" else None
-    if on_card and (reason := _too_large_for_a_thread(on_card)):
+    if on_card and (reason := too_large_for_a_thread(on_card)):
         return Choice("xla", reason, Refusal.UNSUPPORTED)
+    if on_card and (reason := job.why_slower_on_card()):
+        return Choice("xla", reason)
     verdict = self_test_verdict(environment.cards)
     if verdict is not None and verdict.failure:
         return Choice("xla", verdict.failure)
@@ -152,7 +156,7 @@ def longest_body(platform: str) -> int:
     return (_GPU_OPERATIONS if platform == "cuda" else MAX_OPERATIONS) // 3
 
 
-def _too_large_for_a_thread(code: Scope) -> str | None:
+def too_large_for_a_thread(code: Scope) -> str | None:
     needed = local_memory.local_bytes(code)
     if needed > _LOCAL_BYTES:
         return f"its local memory: about {needed} bytes in each GPU thread, where the limit is {_LOCAL_BYTES}"

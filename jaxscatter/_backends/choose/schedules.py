@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from jaxscatter._backends.choose import cpu_schedules, owners
+from jaxscatter._backends.choose import cpu_schedules, owners, teams
 from jaxscatter._backends.choose.ladder import Choice
 from jaxscatter._backends.choose.writing import needs_order
 from jaxscatter._backends.gpu import products
@@ -20,13 +20,13 @@ _GROUPED_SIDES = range(16, 513)
 _WORTH_GROUPING = 1 << 24
 
 
-def schedule(layout: Layout, implementation: str) -> Choice:
-    return cpu_schedules.schedule(layout) if implementation == "native" else _on_gpu(layout)
+def schedule(layout: Layout, implementation: str, sm: int) -> Choice:
+    return cpu_schedules.schedule(layout) if implementation == "native" else _on_gpu(layout, sm)
 
 
-def _on_gpu(layout: Layout) -> Choice:
+def _on_gpu(layout: Layout, sm: int) -> Choice:
     if layout.program.row_axes is None:
-        return Choice("threads", "one element in each thread")
+        return teams.best(layout, sm).choice
     if product := _as_gpu_product(layout):
         return product
     if not layout.accumulates(0):

@@ -6,10 +6,9 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import jax
 from jax import Array
 
-from jaxscatter._backends.gpu import buffers, planning
+from jaxscatter._backends.gpu import buffers, planning, team
 from jaxscatter._backends.gpu.scalar_jax import Replay, Stream
 from jaxscatter._core.dtypes import FLOAT64
 from jaxscatter._core.jaxprs import merge, omit, pick, split
@@ -23,9 +22,9 @@ from pallas_kernels.launch import Target
 from pallas_kernels.thread import Buffer, Scalar
 
 
-def element_of(layout: Layout) -> Element:
-    """An element's work, for a thread that takes all of it."""
-    return build(layout, layout.offset_type, None)
+def element_of(layout: Layout, size: int = 1, sm: int = 90) -> Element:
+    """An element's work, for one thread or for a team of this size. Raises `Unsupported`."""
+    return build(layout, layout.offset_type, None) if size == 1 else team.element_of(layout, size, sm)
 
 
 class _Work:
@@ -34,8 +33,9 @@ class _Work:
     The schedule counts only the outputs that are not streamed.
     """
 
-    def __init__(self, element: Element, inputs: Sequence[Buffer], own: Sequence[Buffer]) -> None:
+    def __init__(self, element: Element, inputs: Sequence[Buffer], own: Sequence[Buffer], size: int) -> None:
         self._element = element
+        self._size = size
         self._inputs = inputs
         slots = passes.slots(element.values)
         local, outputs = split(own, len(slots))
@@ -58,17 +58,21 @@ class _Work:
     def values(
         self, site: Any, exists: Scalar = True, staged: Mapping[int, Staged] | None = None
     ) -> list[list[Scalar]]:
-        run = Replay(self._inputs, self._scratch, self._streams, exists, staged)
-        results = self._element.split(run(self._element.values, site))
+        function = self._element.values
+        if self._size == 1:
+            values = Replay(self._inputs, self._scratch, self._streams, exists, staged)(function, site)
+        else:
+            values = team.TeamReplay(function, self._size, self._inputs, self._scratch, self._streams, exists).run(site)
+        results = self._element.split(values)
         return [results[number] for number in self._handed]
 
 
-def threads(layout: Layout, operands: Operands, target: Target) -> list[Array]:
-    """Runs a program with one element in each thread."""
-    element = element_of(layout)
+def threads(layout: Layout, operands: Operands, target: Target, size: int = 1) -> list[Array]:
+    """Runs a program with one element in each thread, or in each team of so many."""
+    element = element_of(layout, size, target.sm)
     numbers = range(len(layout.outputs))
     arrays = [buffers.output(element, operands, number) for number in numbers]
-    plan = planning.plan(element)
+    plan = planning.plan(element, size)
     results = []
     for result, number in enumerate(omit(numbers, element.streamed)):
         access = layout.outputs[number]
@@ -80,12 +84,12 @@ def threads(layout: Layout, operands: Operands, target: Target) -> list[Array]:
             destination = dataclasses.replace(destination, drains=False)
         results.append(Result(array=array, destination=destination, accumulates=layout.accumulates(number)))
     written = map_elements(
-        lambda inputs, own: _Work(element, inputs, own),
+        lambda inputs, own: _Work(element, inputs, own, size),
         name=layout.program.name,
         elements=layout.elements,
         inputs=buffers.inputs(element, operands),
         results=results,
-        local=[jax.ShapeDtypeStruct((slot.length,), slot.dtype) for slot in passes.slots(element.values)],
+        local=team.arrays(element.values, size),
         index=layout.offset_type,
         target=target,
         streams=pick(arrays, element.streamed),

@@ -12,9 +12,14 @@ _SLACK = 2
 
 
 def local_bytes(function: Scope) -> int:
-    """Estimates a thread's local memory: its arrays, and the scalars that it holds at once beyond its registers."""
-    spilled = _SLACK * _most_held(function, set()) - _REGISTERS * _REGISTER_BYTES
-    return passes.scratch_bytes(function) + max(spilled, 0)
+    """Estimates a thread's local memory: its spills, and its arrays unless it shares them with a team."""
+    is_of_team = any(node.builder.team for node in function.nodes[:1])
+    return spilled_bytes(function) + (0 if is_of_team else passes.scratch_bytes(function))
+
+
+def spilled_bytes(function: Scope) -> int:
+    """Estimates the scalars that a thread holds at once beyond its registers."""
+    return max(_SLACK * _most_held(function, set()) - _REGISTERS * _REGISTER_BYTES, 0)
 
 
 def _bytes(node: Node) -> int:

@@ -22,10 +22,12 @@ _TOTAL_SCALARS = 32
 _LIGHT_OPERATIONS = 48
 
 
-def plan(element: Element) -> Plan:
+def plan(element: Element, team: int) -> Plan:
     """The plan for an element's work. Like the schedule, it counts only the outputs that are not streamed."""
     layout = element.layout
     handed = omit(range(len(layout.outputs)), element.streamed)
+    if team > 1:
+        return Plan(totals=_totals(layout, handed), team=team)
     inputs = {}
     for buffer, access in enumerate(layout.inputs, start=len(layout.ids)):
         dense = _stageable(layout, access)

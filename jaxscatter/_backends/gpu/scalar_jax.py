@@ -54,15 +54,16 @@ class Replay:
 
         values.update(zip(scope.parameters, args, strict=True))
         for node in scope.nodes:
-            operands = [get(arg) for arg in node.args]
-            if not node.scopes:
-                values[node] = self._node(node, operands, lanes)
-            elif lanes == 1:
-                values[node] = self._control(node, operands, values)
-            else:
-                of_lanes = [self._control(node, *_in_lane(lane, operands, values)) for lane in range(lanes)]
-                values[node] = [list(results) for results in zip(*of_lanes, strict=True)]
+            values[node] = self._step(node, [get(arg) for arg in node.args], values, lanes)
         return [get(node) for node in scope.results]
+
+    def _step(self, node: Node, operands: list[Any], values: dict[Node, Any], lanes: int) -> Any:
+        if not node.scopes:
+            return self._node(node, operands, lanes)
+        if lanes == 1:
+            return self._control(node, operands, values)
+        of_lanes = [self._control(node, *_in_lane(lane, operands, values)) for lane in range(lanes)]
+        return [list(results) for results in zip(*of_lanes, strict=True)]
 
     def _control(self, node: Node, operands: list[Any], values: dict[Node, Any]) -> list[Any]:
         """Runs a branch or a loop for one lane."""

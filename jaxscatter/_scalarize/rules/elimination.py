@@ -17,7 +17,7 @@ from jaxscatter._core.program import Shape
 from jaxscatter._scalarize import arrays, indices, loops, scalars, storage
 from jaxscatter._scalarize.arrays import Item, Table, Value
 from jaxscatter._scalarize.indices import Index
-from jaxscatter._scalarize.ir import Builder, Loop, Node
+from jaxscatter._scalarize.ir import Builder, Loop, Node, Order
 from jaxscatter._scalarize.rules.registry import Context
 from jaxscatter._scalarize.scalars import Complex, Scalar
 from jaxscatter._scalarize.storage import Scratch
@@ -92,6 +92,26 @@ def _each(builder: Builder, start: Index, stop: Index, work: Callable[[Index], N
     return rest
 
 
+def _each_apart(builder: Builder, start: Index, stop: Index, work: Callable[[Index], None]) -> None:
+    """`_each`, for iterations of which none touches what another writes. A team shares them out."""
+    first, _ = indices.bounds(start)
+    _, most = indices.bounds(stop)
+    if not (builder.team and builder.may_spread):
+        _each(builder, start, stop, work)
+        return
+
+    def step(number: Index, nothing: list[Node]) -> list[Node]:
+        def if_inside() -> list[Node]:
+            work(number + first)
+            return []
+
+        i = indices.as_node(builder, number + first)
+        builder.cond((i >= indices.as_node(builder, start)) & (i < indices.as_node(builder, stop)), if_inside, list)
+        return nothing
+
+    loops.repeat(builder, max(most - first, 0), [], step, spreads=True, order=Order.INDEPENDENT)
+
+
 def _each_tile(builder: Builder, start: Index, stop: Index, work: Callable[[list[Index]], None]) -> None:
     """Covers a range of columns, a few at a time."""
     rest = _each(builder, start, stop, lambda j: work([j + offset for offset in range(_COLUMNS)]), _COLUMNS)
@@ -99,13 +119,38 @@ def _each_tile(builder: Builder, start: Index, stop: Index, work: Callable[[list
 
 
 def _each_matrix(builder: Builder, batch: Shape, work: Callable[[Sequence[Index]], None]) -> None:
-    loops.for_each(builder, batch, lambda tile: work(tile[0]), most=1)
+    loops.for_each(builder, batch, lambda tile: work(tile[0]), most=1, may_spread=not builder.team)
+
+
+def _reduce_rest(
+    builder: Builder,
+    a: _Matrix,
+    k: Index,
+    shape: Sequence[int],
+    factor: Callable[[Index], Scalar],
+    first_row: Callable[[Index], Index],
+) -> None:
+    """Subtracts `a[i, k] * factor(j)` from each `a[i, j]` past row and column `k`, from the `first_row` of `j` on."""
+    height, width = shape
+
+    def reduce_row(i: Index) -> None:
+        multiplier = a[i, k]
+        _each_tile(builder, k + 1, width, lambda js: _reduce_row(a, i, js, multiplier, list(map(factor, js))))
+
+    def reduce_columns(columns: list[Index]) -> None:
+        row = list(map(factor, columns))
+        _each(builder, first_row(columns[0]), height, lambda i: _reduce_row(a, i, columns, a[i, k], row))
+
+    if builder.team:
+        _each_apart(builder, k + 1, height, reduce_row)
+    else:
+        _each_tile(builder, k + 1, width, reduce_columns)
 
 
 def _reduce_row(x: _Matrix, i: Index, columns: Sequence[Index], multiplier: Scalar, row: Sequence[Scalar]) -> None:
     """Subtracts a multiple of `row` from these columns of row `i`."""
-    for j, item in zip(columns, row, strict=True):
-        x[i, j] = scalars.multiply_add(scalars.neg(multiplier), item, x[i, j])
+    for j, item, old in zip(columns, row, [x[i, j] for j in columns], strict=True):
+        x[i, j] = scalars.multiply_add(scalars.neg(multiplier), item, old)
 
 
 def _divide(context: Context, x: Scalar, y: Scalar) -> Scalar:
@@ -156,7 +201,7 @@ def lu(context: Context, matrices: Value) -> list[Value]:
         _Matrix(builder, pivots, batch)[k] = found
         other = indices.variable(found, height - 1)
         _Matrix(builder, orders, batch).swap(k, other)
-        _each(builder, 0, width, lambda j: a.swap((k, j), (other, j)))
+        _each_apart(builder, 0, width, lambda j: a.swap((k, j), (other, j)))
         # Below a zero pivot there is nothing to eliminate.
         pivot = a[k, k]
         divisor = scalars.select(scalars.equal(pivot, zero), one, pivot)
@@ -164,12 +209,8 @@ def lu(context: Context, matrices: Value) -> list[Value]:
         def divide(i: Index) -> None:
             a[i, k] = _divide(context, a[i, k], divisor)
 
-        def reduce(columns: list[Index]) -> None:
-            row = [a[k, j] for j in columns]
-            _each(builder, k + 1, height, lambda i: _reduce_row(a, i, columns, a[i, k], row))
-
-        _each(builder, k + 1, height, divide)
-        _each_tile(builder, k + 1, width, reduce)
+        _each_apart(builder, k + 1, height, divide)
+        _reduce_rest(builder, a, k, (height, width), factor=lambda j: a[k, j], first_row=lambda j: k + 1)
 
     def factor(batch: Sequence[Index]) -> None:
         _each(builder, 0, min(height, width), lambda k: eliminate(batch, k))
@@ -215,13 +256,9 @@ def cholesky(context: Context, matrices: Value) -> Value:
         def divide(i: Index) -> None:
             a[i, k] = _divide(context, a[i, k], root)
 
-        def reduce(columns: list[Index]) -> None:
-            # This also changes a few items above the diagonal, which nothing else depends on.
-            row = [_conjugate(a[j, k]) for j in columns]
-            _each(builder, columns[0], side, lambda i: _reduce_row(a, i, columns, a[i, k], row))
-
-        _each(builder, k + 1, side, divide)
-        _each_tile(builder, k + 1, side, reduce)
+        _each_apart(builder, k + 1, side, divide)
+        # This also changes some items above the diagonal, which nothing else depends on.
+        _reduce_rest(builder, a, k, (side, side), factor=lambda j: _conjugate(a[j, k]), first_row=lambda j: j)
         return pivot > 0
 
     def factor(batch: Sequence[Index]) -> None:
@@ -279,13 +316,16 @@ def triangular_solve(
             def reduce(later: Index) -> None:
                 _reduce_row(x, place(later), columns, coefficient(place(later), k), row)
 
-            _each(builder, step + 1, side, reduce)
+            _each_apart(builder, step + 1, side, reduce)
 
         def solve_columns(tile: loops.Tile) -> None:
             columns = [j for (j,) in tile]
             _each(builder, 0, side, lambda step: substitute(columns, step))
 
-        loops.for_each(builder, (width,), solve_columns, most=2 * _COLUMNS)
+        if builder.team and width >= 2 * _COLUMNS:
+            _each_apart(builder, 0, width, lambda j: solve_columns([(j,)]))
+        else:
+            loops.for_each(builder, (width,), solve_columns, most=2 * _COLUMNS, may_spread=not builder.team)
 
     _each_matrix(builder, aval.shape[:-2], solve)
     return solutions.table()

@@ -21,6 +21,9 @@ from jaxscatter._scalarize.ir import Builder, Node
 from jaxscatter._scalarize.rules.registry import Context, define, register
 from jaxscatter._scalarize.scalars import Scalar
 
+# More terms than this keep a team's threads busy by pieces or by results.
+_TERMS_OF_A_TEAM = 256
+
 PROD = Fold(combine=scalars.mul, empty=lambda dtype: 1)
 MAX = Fold(combine=scalars.maximum, empty=reductions.MAX.empty)
 MIN = Fold(combine=scalars.minimum, empty=reductions.MIN.empty)
@@ -82,7 +85,8 @@ def _along_lines(
 
 def _terms(builder: Builder, x: Value) -> Table:
     """A large array to be reduced. Spread code computes it first, with neighbours in its lanes and not pieces."""
-    return storage.indexable(builder, storage.for_loop(builder, x) if builder.spreads else x)
+    is_first = builder.spreads and not (builder.team and x.size > _TERMS_OF_A_TEAM)
+    return storage.indexable(builder, storage.for_loop(builder, x) if is_first else x)
 
 
 def _register_reduction(name: str, fold: Fold) -> None:
