@@ -46,7 +46,9 @@ def solves(count: int = 65_536, side: int = 24) -> Race:
 
 
 def _robots(name: str, links: int, floor: bool) -> Case:
-    return Case(f"large: MJX, {name}", partial(_fused, partial(robots.states, links, floor)), needs="mujoco")
+    """A count takes computed floats for noise, on which the solver would run to its bound."""
+    build = partial(robots.states, links, floor, iterations=4)
+    return Case(f"large: MJX, {name}", partial(_fused, build), needs="mujoco")
 
 
 CASES = [

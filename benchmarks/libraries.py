@@ -144,17 +144,17 @@ def convolution(channels: int = 128, edges: int = 9000, nodes: int = 300) -> Rac
         product = e3nn.tensor_product(e3nn.IrrepsArray(irreps, features), angular, filter_ir_out=harmonics)
         return (product * weights).array
 
-    def ours(features: Array, vectors: Array, weights: Array) -> Array:
+    def ours(features: Array, vectors: Array, weights: Array, senders: Array, receivers: Array) -> Array:
         return js.map(message, js.into(receivers, nodes))(js.rows(features, senders), vectors, weights)
 
-    def stock(features: Array, vectors: Array, weights: Array) -> Array:
+    def stock(features: Array, vectors: Array, weights: Array, senders: Array, receivers: Array) -> Array:
         return jax.ops.segment_sum(jax.vmap(message)(features[senders], vectors, weights), receivers, nodes)
 
     def gradient(layer: Callable[..., Array]) -> Callable[..., Any]:
         return jax.grad(lambda *args: (layer(*args) ** 2).sum(), (0, 1, 2))
 
     args = [random.standard_normal(shape, np.float32) for shape in ((nodes, irreps.dim), (edges, 3), (edges, paths))]
-    return Race(args=args, ours=gradient(ours), stock=gradient(stock))
+    return Race(args=[*args, senders, receivers], ours=gradient(ours), stock=gradient(stock))
 
 
 CASES = [

@@ -20,7 +20,7 @@ from benchmarks.race import Case, Race
 _LENGTH = 0.3
 
 
-def _chain(links: int, floor: bool) -> str:
+def _chain(links: int, floor: bool, iterations: int | None) -> str:
     """The model of a chain of capsules on hinges, with a motor each. The links touch only the floor."""
     bodies = ""
     for link in reversed(range(links)):
@@ -33,16 +33,17 @@ def _chain(links: int, floor: bool) -> str:
             </body>"""
     plane = '<geom type="plane" size="5 5 0.1" contype="0" conaffinity="1"/>' if floor else ""
     motors = "".join(f'<motor joint="hinge{link}"/>' for link in range(links))
-    return f"<mujoco><worldbody>{plane}{bodies}</worldbody><actuator>{motors}</actuator></mujoco>"
+    option = f'<option iterations="{iterations}" ls_iterations="{iterations}"/>' if iterations else ""
+    return f"<mujoco>{option}<worldbody>{plane}{bodies}</worldbody><actuator>{motors}</actuator></mujoco>"
 
 
-def _worlds(links: int, floor: bool, count: int) -> tuple[Callable[[Any], Any], Callable[..., Any], list[np.ndarray]]:
+def _worlds(links: int, floor: bool, count: int, iterations: int | None = None) -> tuple[Callable[[Any], Any], Callable[..., Any], list[np.ndarray]]:
     """The step of one world, the function from a state to its `mjx.Data`, and some random states."""
     with contextlib.redirect_stdout(io.StringIO()):  # It reports the back ends that it lacks.
         import mujoco
         from mujoco import mjx
 
-    model = mjx.put_model(mujoco.MjModel.from_xml_string(_chain(links, floor)))
+    model = mjx.put_model(mujoco.MjModel.from_xml_string(_chain(links, floor, iterations)))
     rest = mjx.make_data(model)
 
     def data_of(positions: Array, velocities: Array, controls: Array) -> Any:
@@ -52,9 +53,12 @@ def _worlds(links: int, floor: bool, count: int) -> tuple[Callable[[Any], Any], 
     return partial(mjx.step, model), data_of, list(states)
 
 
-def states(links: int, floor: bool = False, worlds: int = 4096) -> Race:
-    """One step, from positions, velocities and controls to the next positions and velocities."""
-    step, data_of, args = _worlds(links, floor, worlds)
+def states(links: int, floor: bool = False, worlds: int = 4096, iterations: int | None = None) -> Race:
+    """One step, from positions, velocities and controls to the next positions and velocities.
+
+    `iterations` bounds both the solver and its line search.
+    """
+    step, data_of, args = _worlds(links, floor, worlds, iterations)
 
     def advance(*state: Array) -> tuple[Array, Array]:
         data = step(data_of(*state))

@@ -174,7 +174,7 @@ def contract(contraction: Contraction, aval: Any, sources: Sequence[Table]) -> V
         unrolled = max(loops.tile_size(cost) // len(results), 2 if len(results) > 1 else 1)
         return contraction.totals(results, unrolled)
 
-    fills_lanes = builder.may_spread and 2 * max(aval.shape, default=0) >= _TOTALS
+    fills_lanes = builder.may_spread and (aval.size > 1 if builder.team else 2 * max(aval.shape, default=0) >= _TOTALS)
     if aval.size <= _TOTALS and not fills_lanes:
         return arrays.array(totals(list(np.ndindex(aval.shape))), aval.shape)
     scratch = Scratch(builder, aval.shape, widened(aval.dtype))

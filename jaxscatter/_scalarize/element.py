@@ -140,7 +140,9 @@ class Element:
             if number in homes and homes[number].was_put:
                 continue
             if number in places:
+                self._builder.coalesces = True
                 self._stream(number, result, places[number])
+                self._builder.coalesces = False
             else:
                 convert = functools.partial(scalars.convert, dtype=program.outputs[number].accumulator)
                 values = storage.held_by_loops(self._builder, result)

@@ -304,12 +304,14 @@ class Builder:
         spreads: whether the target runs one element, and spreads its loops over lanes or threads.
         may_spread: the same, but false inside a loop that is to be spread.
         team: for spread code whose target is a GPU.
+        coalesces: whether a team's loops take one item in each thread, as those that write an output do.
         homes: for a variable that a loop fills and that is a result of the body, the output to fill in its place.
     """
 
     def __init__(self, rounds_half_types: bool = False, spreads: bool = False, team: Team | None = None) -> None:
         self.rounds_half_types = rounds_half_types
         self.team = team
+        self.coalesces = False
         self.spreads = spreads
         self.may_spread = spreads
         self.homes: dict[Any, Any] = {}

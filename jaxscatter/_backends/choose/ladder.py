@@ -20,7 +20,7 @@ from jaxscatter._scalarize.scalars import Unsupported
 # An 8 GB card holds up to 48 * 1,536 threads, for which this is 576 MiB of the quarter that JAX leaves free.
 _LOCAL_BYTES = 8 << 10
 # Reserved beyond the estimate. The driver always has this much, so a body that seems to need none reserves nothing.
-_SPARE_BYTES = 1 << 10
+SPARE_BYTES = 1 << 10
 # For a GPU each operation is traced as scalar JAX, so a body takes many times as long to compile as on a CPU.
 _GPU_OPERATIONS = 40_000
 KERNELS = {"cpu": "native", "cuda": "pallas"}
@@ -146,7 +146,7 @@ def self_test_verdict(cards: Cards) -> self_test_runner.Verdict | None:
 def _reserve_local_memory(code: Scope, cards: Cards) -> str | None:
     """Reserves the local memory for some scalar code, or says that a card has no room for it."""
     needed = local_memory.local_bytes(code)
-    if needed and not all(driver.reserve_local_memory(x.local_hardware_id, needed + _SPARE_BYTES) for x in cards.real):
+    if needed and not all(driver.reserve_local_memory(x.local_hardware_id, needed + SPARE_BYTES) for x in cards.real):
         return f"the card has no room outside JAX's pool for {needed} bytes of local memory in each thread"
     return None
 

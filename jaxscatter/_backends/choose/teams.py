@@ -8,13 +8,15 @@ from typing import NamedTuple
 from jaxscatter._analysis import workloads
 from jaxscatter._backends import gpu
 from jaxscatter._backends.choose import gpu_timing
-from jaxscatter._backends.choose.ladder import Choice, too_large_for_a_thread
+from jaxscatter._backends.choose.ladder import SPARE_BYTES, Choice, too_large_for_a_thread
 from jaxscatter._backends.gpu import local_memory
 from jaxscatter._core import jaxprs
 from jaxscatter._core.layout import Layout
 from jaxscatter._scalarize.ir import Scope
 from jaxscatter._scalarize.scalars import Unsupported
 
+# How many times faster code must seem if the driver has to reserve more local memory for it, outside JAX's pool.
+_MARGIN = 2
 _REASONS = {
     "threads": "one element in each thread",
     "warps": "one element in each warp, with its arrays in shared memory",
@@ -63,7 +65,7 @@ def _best(layout: Layout, sm: int, names: tuple[str, ...]) -> Built:
         built.append(Built(Choice(name, _REASONS[name]), code, seconds))
     if not built:
         raise errors[0]
-    return min(built, key=lambda each: each.seconds)
+    return min(built, key=lambda each: each.seconds * (_MARGIN if local_memory.local_bytes(each.code) > SPARE_BYTES else 1))
 
 
 def why_xla_is_faster(layout: Layout, sm: int) -> str | None:

@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from jax import Array
+from jax import Array, ShapeDtypeStruct
 
 from jaxscatter._backends.gpu import buffers, planning, team
 from jaxscatter._backends.gpu.scalar_jax import Replay, Stream
@@ -37,9 +37,7 @@ class _Work:
         self._element = element
         self._size = size
         self._inputs = inputs
-        slots = passes.slots(element.values)
-        local, outputs = split(own, len(slots))
-        self._scratch = dict(zip(slots, local, strict=True))
+        self._memory, outputs = split(own, len(own) - sum(element.streamed))
         numbers = range(len(element.streamed))
         self._handed = omit(numbers, element.streamed)
         self._streams = {
@@ -60,9 +58,10 @@ class _Work:
     ) -> list[list[Scalar]]:
         function = self._element.values
         if self._size == 1:
-            values = Replay(self._inputs, self._scratch, self._streams, exists, staged)(function, site)
+            scratch = dict(zip(passes.slots(function), self._memory, strict=True))
+            values = Replay(self._inputs, scratch, self._streams, exists, staged)(function, site)
         else:
-            values = team.TeamReplay(function, self._size, self._inputs, self._scratch, self._streams, exists).run(site)
+            values = team.TeamReplay(function, self._size, self._inputs, self._memory, self._streams, exists).run(site)
         results = self._element.split(values)
         return [results[number] for number in self._handed]
 
@@ -83,13 +82,14 @@ def threads(layout: Layout, operands: Operands, target: Target, size: int = 1) -
             array = array.astype(FLOAT64)
             destination = dataclasses.replace(destination, drains=False)
         results.append(Result(array=array, destination=destination, accumulates=layout.accumulates(number)))
+    local = [ShapeDtypeStruct((slot.length,), slot.dtype) for slot in passes.slots(element.values)]
     written = map_elements(
         lambda inputs, own: _Work(element, inputs, own, size),
         name=layout.program.name,
         elements=layout.elements,
         inputs=buffers.inputs(element, operands),
         results=results,
-        local=team.arrays(element.values, size),
+        local=local if size == 1 else team.arrays(element.values, size),
         index=layout.offset_type,
         target=target,
         streams=pick(arrays, element.streamed),

@@ -105,7 +105,7 @@ def _dot_general(
     left = _Factor(x, x_batch, x_summed)
     right = _Factor(y, y_batch, y_summed)
     is_unrolled = _is_unrolled(left, right, aval)
-    if builder.may_spread and not is_unrolled and right.free and left.free_size() >= _PACKED_FROM:
+    if builder.may_spread and not builder.team and not is_unrolled and right.free and left.free_size() >= _PACKED_FROM:
         right = _packed(builder, right)
 
     def table_of(factor: _Factor, other: _Factor) -> Table:
