@@ -23,19 +23,18 @@ def _fused(build: Callable[[], Race]) -> Race:
     return dataclasses.replace(problem, ours=js.fuse(problem.stock))
 
 
-def sinkhorn(count: int = 4096, side: int = 128, iterations: int = 50) -> Race:
-    """The cost of each of many transport problems."""
+def transport_cost(distances: Array, iterations: int = 50) -> Array:
+    kernel = jnp.exp(-distances)
 
-    def cost(distances: Array) -> Array:
-        kernel = jnp.exp(-distances)
+    def step(_: Array, v: Array) -> Array:
+        return 1 / (kernel.T @ (1 / (kernel @ v)))
 
-        def step(_: Array, v: Array) -> Array:
-            return 1 / (kernel.T @ (1 / (kernel @ v)))
+    v = lax.fori_loop(0, iterations, step, jnp.ones_like(distances[0]))
+    return (1 / (kernel @ v)) @ (kernel * distances) @ v
 
-        v = lax.fori_loop(0, iterations, step, jnp.ones(side))
-        return (1 / (kernel @ v)) @ (kernel * distances) @ v
 
-    stock = jax.vmap(cost)
+def sinkhorn(count: int = 4096, side: int = 128) -> Race:
+    stock = jax.vmap(transport_cost)
     return Race(args=[np.abs(inputs.normal(count, side, side))], ours=js.fuse(stock), stock=stock)
 
 

@@ -37,7 +37,9 @@ def _chain(links: int, floor: bool, iterations: int | None) -> str:
     return f"<mujoco>{option}<worldbody>{plane}{bodies}</worldbody><actuator>{motors}</actuator></mujoco>"
 
 
-def _worlds(links: int, floor: bool, count: int, iterations: int | None = None) -> tuple[Callable[[Any], Any], Callable[..., Any], list[np.ndarray]]:
+def _worlds(
+    links: int, floor: bool, count: int, iterations: int | None = None
+) -> tuple[Callable[[Any], Any], Callable[..., Any], list[np.ndarray]]:
     """The step of one world, the function from a state to its `mjx.Data`, and some random states."""
     with contextlib.redirect_stdout(io.StringIO()):  # It reports the back ends that it lacks.
         import mujoco

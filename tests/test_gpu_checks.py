@@ -55,6 +55,18 @@ def read_after_atomic(me, x, out, tile):
     t.store(out, me, t.load(tile, 0))
 
 
+def read_across_warps(me, x, out, tile):
+    t.store(tile, me, me)
+    t.warp_barrier()
+    t.store(out, me, t.load(tile, me ^ 32))
+
+
+def write_after_a_warp_read(me, x, out, tile):
+    t.store(tile, me, me)
+    t.warp_barrier()
+    t.store(tile, me, t.load(tile, me ^ 1))
+
+
 FAULTS = {
     "past the end": (lambda me, x, out, _: t.store(out, me, t.load(x, me + 1)), "out of bounds load: index 128"),
     "before the start": (lambda me, x, out, _: t.store(out, me - 1, me), "out of bounds store: index -1"),
@@ -62,6 +74,9 @@ FAULTS = {
     "misaligned": (lambda me, x, out, _: t.store(out, me, t.load_vector(x, me & 2, 4)[0]), "misaligned load"),
     "shuffle": (lambda me, x, out, _: t.when(me < 40, lambda: t.store(out, me, t.shuffle(me, 0))), "diverged warp"),
     "barrier": (lambda me, *_: t.when(me < 64, t.barrier), "diverged block"),
+    "warp barrier": (lambda me, *_: t.when(me < 40, t.warp_barrier), "diverged warp"),
+    "read across warps": (read_across_warps, "race: no barrier between this load and another thread's store"),
+    "write after a warp's read": (write_after_a_warp_read, "between this store and another thread's load"),
     "read after write": (read_after_write, "race: no barrier between this load and another thread's store"),
     "write after read": (write_after_read, "race: no barrier between this store and another thread's load"),
     "read after atomic": (read_after_atomic, "race: no barrier between this load and another thread's atomic"),

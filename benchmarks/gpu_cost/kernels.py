@@ -83,11 +83,11 @@ def count_launch(
     memory = Memory(batch, [*buffers, *constants], shared_bytes + _aligned(dynamic_shared_bytes), local_bytes)
     steps = [(None, memory.step(x)) if _is_access(x) else instructions.decode(x) for x in program.code]
     runs = np.zeros(len(program.code))
-    first_warp = latency.Scoreboard(program)
+    path_of_first_warp = []
 
     def count_warps(position: int, threads: np.ndarray) -> None:
         if threads[0] < WARP:
-            first_warp.issue(position)
+            path_of_first_warp.append(position)
         if len(threads) == batch.size:
             runs[position] += math.ceil(batch.size / WARP)
         else:
@@ -111,7 +111,7 @@ def count_launch(
         block_size=block_size,
         registers=machine.registers,
         shared_bytes=machine.static_shared_bytes + dynamic_shared_bytes,
-        cycles=first_warp.cycles,
+        cycles=latency.cycles(program, path_of_first_warp, memory.far),
         counts=sampled * scale,
         traffic=memory.traffic(scale),
     )

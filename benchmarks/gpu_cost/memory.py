@@ -23,6 +23,8 @@ _BUFFER_SHIFT = 40
 # A key is a warp's or a block's number above an address.
 _KEY_SHIFT = 50
 _LINE_BYTES = 128
+# A buffer up to this size, such as a table of constants, stays in each multiprocessor's first cache.
+_CACHED_BYTES = 4 << 10
 _BANKS = 32
 _LINES_PER_WAVEFRONT = 4
 # A float's addition in shared memory is a loop of a load and a compare-and-swap, about this long.
@@ -90,10 +92,14 @@ class _Access:
 
 
 class Memory:
-    """Runs the memory instructions of a batch. `events` has their counts, by the names in `Counts`."""
+    """Runs the memory instructions of a batch.
+
+    `events` has their counts, by the names in `Counts`, and `far` the texts of those that wait for the L2 cache.
+    """
 
     def __init__(self, batch: ptx_machine.Batch, buffers: Sequence[Buffer], shared_bytes: int, local_bytes: int):
         self.events: collections.Counter[str] = collections.Counter()
+        self.far: set[str] = set()
         self._batch = batch
         self._buffers = buffers
         self._contents: dict[int, np.ndarray] = {}
@@ -160,6 +166,7 @@ class Memory:
             self.events["atomics"] += len(access.threads)
             self._atomic_addresses.append(_keys(blocks, access.addresses))
         if "cas" in access.instruction.modifiers:
+            self.far.add(access.instruction.text)
             self._give(access, self._operand(access, 2).view(np.uint8))
         elif access.instruction.op in ("ld", "atom"):
             self._give(access, self._read(access))
@@ -170,6 +177,8 @@ class Memory:
         for position in np.unique(positions):
             if position not in self._contents:
                 self._contents[position] = self._buffers[position].contents()
+            if access.instruction.op == "atom" or self._buffers[position].size > _CACHED_BYTES:
+                self.far.add(access.instruction.text)
             contents = self._contents[position]
             chosen = positions == position
             offsets = access.addresses[chosen] - buffer_address(position)

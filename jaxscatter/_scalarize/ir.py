@@ -417,6 +417,9 @@ class Builder:
 
     def table(self, values: np.ndarray, base: Node, offset: int) -> Node:
         """`values[base + offset]`, for a constant vector."""
+        if values.dtype.kind in "iu" and np.array_equal(values, np.arange(len(values))):
+            # On a GPU, XLA would fill such a table by a launch in every call.
+            return (base + offset).convert(values.dtype)
         buffer = -1 - self._table_number(values)
         return self.load_near(buffer, values.dtype, base, self.constant(0, base.dtype), offset=offset, alignment=1)
 

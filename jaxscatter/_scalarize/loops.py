@@ -95,7 +95,9 @@ def fold(
         return carry
     spread = spread_axis(shape, most) if may_spread and builder.may_spread else None
     if builder.team and may_spread and builder.may_spread:
-        return _fold_by_team(builder, shape, carry, step, axes=len(shape) if spread is None or builder.coalesces else spread + 1)
+        return _fold_by_team(
+            builder, shape, carry, step, axes=len(shape) if spread is None or builder.coalesces else spread + 1
+        )
     sides = _tile_shape(shape, most) if spread is None else [1] * (spread + 1) + list(shape[spread + 1 :])
 
     def nest(chosen: list[list[Index]], carry: list[Node]) -> list[Node]:

@@ -73,7 +73,7 @@ def test_the_terms_of_a_reduction_are_independent_and_its_total_is_not():
     assert orders(lambda i, y, read, write, total: total + y, carries=True) == [Order.INDEPENDENT, Order.REDUCTION]
 
 
-def _work(x, ids):
+def mixed_work(x, ids):
     square = x[: 17 * 17].reshape(17, 17)
     # Runs of consecutive ids, with repeated ones between them.
     runs = jnp.where(jnp.arange(len(x)) % 50 < 30, jnp.arange(len(x)) % 100, ids % 100)
@@ -96,10 +96,10 @@ def test_both_schedules_give_the_same_bits(native, x64, monkeypatch, random, dty
     results = []
     for spreads in (False, True):
         monkeypatch.setattr(timing, "prefers_spread", lambda work, spreads=spreads: spreads)
-        results.append(jit_once(js.vmap(lambda *args: _work(*args)))(x, ids))
+        results.append(jit_once(js.vmap(lambda *args: mixed_work(*args)))(x, ids))
     jax.tree.map(np.testing.assert_array_equal, *results)
     if dtype != "float16":
-        assert_close(results[1], jit_once(jax.vmap(_work))(x, ids), 1e-4, scale=largest)
+        assert_close(results[1], jit_once(jax.vmap(mixed_work))(x, ids), 1e-4, scale=largest)
 
 
 def test_ids_that_only_spread_code_takes_for_many(body_schedule, random):

@@ -1,7 +1,8 @@
-"""The two estimates of time on a GPU. Nothing here is measured: the rates are an H100's on paper, rounded down.
+"""The estimates of time on a GPU. Nothing here is measured: the rates are an H100's on paper, rounded down.
 
-XLA spreads each array over the whole card, so it waits for launches and for memory. A kernel has only a thread for each
-element, so few elements leave multiprocessors idle, and each thread then waits out the latency of every operation.
+XLA spreads each array over the whole card, so it waits for launches and for memory. With a thread for each element,
+few elements leave multiprocessors idle, and each thread then waits out the latency of every operation. A team shares
+out an element's loops, but repeats all else in each thread.
 """
 
 from __future__ import annotations
@@ -67,7 +68,11 @@ _ACCESS_CYCLES = 60
 _SHARED_CYCLES = 30
 _OVERLAP = 4
 _SHARED_BYTES = 228 << 10
-_RESIDENT_BLOCKS = 8
+# Mosaic lets ptxas take all the registers that it likes, and it takes more for longer code.
+_REGISTERS = 65_536
+_FEWEST_REGISTERS = 48
+_MOST_REGISTERS = 255
+_NODES_FOR_A_REGISTER = 32
 _SPILLS_BYTES = 2 << 10
 _GUESSED_ITERATIONS = 8
 # An access of each thread's own takes a whole sector, and one to local memory takes a word.
@@ -179,7 +184,8 @@ def of_code(code: Scope, elements: int, size: int) -> float:
     spills = path.instructions * spilled / (spilled + _SPILLS_BYTES)
     runs = elements if size > 1 else elements / WARP
     if size > 1:
-        blocks = min(_SHARED_BYTES // (team.shared_bytes(code, size) + 1024), _RESIDENT_BLOCKS)
+        registers = min(_FEWEST_REGISTERS + code.size() // _NODES_FOR_A_REGISTER, _MOST_REGISTERS)
+        blocks = min(_SHARED_BYTES // (team.shared_bytes(code, size) + 1024), _REGISTERS // (registers * BLOCK))
         resident = _MULTIPROCESSORS * blocks * BLOCK
         local = spills
         passes = path.own_accesses + path.global_accesses

@@ -65,7 +65,9 @@ def _best(layout: Layout, sm: int, names: tuple[str, ...]) -> Built:
         built.append(Built(Choice(name, _REASONS[name]), code, seconds))
     if not built:
         raise errors[0]
-    return min(built, key=lambda each: each.seconds * (_MARGIN if local_memory.local_bytes(each.code) > SPARE_BYTES else 1))
+    return min(
+        built, key=lambda each: each.seconds * (_MARGIN if local_memory.local_bytes(each.code) > SPARE_BYTES else 1)
+    )
 
 
 def why_xla_is_faster(layout: Layout, sm: int) -> str | None:

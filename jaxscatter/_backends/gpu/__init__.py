@@ -1,6 +1,9 @@
 """Hands an element's work to the schedules of `pallas_kernels`."""
 
 import functools
+from collections.abc import Callable
+
+from jax import Array
 
 from jaxscatter._backends.gpu.elements import element_of, threads
 from jaxscatter._backends.gpu.owners import owned
@@ -11,7 +14,7 @@ from pallas_kernels.thread import WARP
 
 # The schedules for any body, and the threads that each gives an element.
 TEAMS = {"threads": 1, "warps": WARP, "blocks": BLOCK}
-SCHEDULES = {
+SCHEDULES: dict[str, Callable[..., list[Array]]] = {
     "store": store,
     "atomic": atomic,
     "owner": owned,

@@ -1,4 +1,4 @@
-"""One small kernel that checks, against known values, the undocumented behaviour of Mosaic that the others rest on.
+"""A small kernel and a scan that check the undocumented behaviour of Mosaic that the other kernels rest on.
 
 No address depends on a result under test, and every loop is bounded. So a broken feature should give wrong values, and
 not a hang or a fault, after which the card would be of no use to XLA either.
@@ -17,6 +17,7 @@ import numpy as np
 
 from jaxscatter._core import compat
 from pallas_kernels import thread
+from pallas_kernels.kernels._scan import Job, scan_sorted
 from pallas_kernels.launch import Target, intercept, launch, run
 from pallas_kernels.thread import WARP, Buffer, Scalar
 
@@ -30,6 +31,11 @@ _LOCAL_ITEMS = 4
 # How many threads contend for one item. A swap fails only if another succeeded, so none needs more attempts.
 _RIVALS = 4
 _VECTOR = 4
+# Teams take more shared memory than the 48 KiB that a kernel has without asking. Every card has 64 KiB.
+_TEAM_ITEMS = 14 << 10
+_TEAM_ROUNDS = 3
+# The scan's runs of equal keys. They cross warps and strips.
+_RUN = 100
 
 # The kernel's outputs, each named after the feature that it shows.
 _OUTPUTS = {
@@ -40,6 +46,7 @@ _OUTPUTS = {
     "match_any": jax.ShapeDtypeStruct((_THREADS,), np.uint32),
     "local memory": jax.ShapeDtypeStruct((_THREADS,), np.int32),
     "shared memory": jax.ShapeDtypeStruct((_THREADS,), np.int32),
+    "warp barriers": jax.ShapeDtypeStruct((_THREADS,), np.int32),
     "shared atomics": jax.ShapeDtypeStruct((_THREADS,), np.int32),
     "global atomics": jax.ShapeDtypeStruct((_BINS,), np.int32),
     "float atomics": jax.ShapeDtypeStruct((_BINS, _VECTOR), np.float32),
@@ -81,6 +88,21 @@ def _add_by_swapping(x: Scalar, out: Buffer, index: Scalar) -> None:
     thread.while_loop(lambda state: state[0] > 0, attempt, (_RIVALS, 0))
 
 
+def _round_the_warp(x: Scalar, items: Buffer, in_block: Scalar) -> Scalar:
+    """Hands values on through the far end of shared memory, as a team does. The lanes diverge in each round."""
+    own = in_block + (_TEAM_ITEMS - _BLOCK_SIZE)
+    of_next_lane = (own & -WARP) | ((own + 1) & (WARP - 1))
+
+    def hand_on(_: Scalar, value: Scalar) -> Scalar:
+        thread.store(items, own, thread.fori_loop(0, value & 3, lambda _, total: total * 3, value))
+        thread.warp_barrier()
+        value = thread.load(items, of_next_lane)
+        thread.warp_barrier()
+        return value
+
+    return thread.fori_loop(0, _TEAM_ROUNDS, hand_on, x)
+
+
 def _body(inputs: list[Buffer], outputs: list[Buffer], shared: list[Buffer], local: list[Buffer]) -> None:
     out = dict(zip(_OUTPUTS, outputs, strict=True))
     in_block = thread.thread_in_block()
@@ -99,7 +121,9 @@ def _body(inputs: list[Buffer], outputs: list[Buffer], shared: list[Buffer], loc
 
     thread.store(out["local memory"], index, _through_local_memory(x, local[0]))
 
-    exchanged, sums = shared
+    exchanged, sums, of_teams = shared
+    thread.store(out["warp barriers"], index, _round_the_warp(x, of_teams, in_block))
+
     thread.store(exchanged, in_block, x)
     thread.store(sums, in_block, 0, mask=in_block < _BINS)
     thread.barrier()
@@ -118,8 +142,30 @@ def _body(inputs: list[Buffer], outputs: list[Buffer], shared: list[Buffer], loc
     _add_by_swapping(x, out["compare-and-swap"], index & (_THREADS // _RIVALS - 1))
 
 
+def _scanned(x: jax.Array, target: Target) -> jax.Array:
+    """The running sums within each run."""
+    order = np.arange(_THREADS, dtype=np.int32)[None]
+    job = Job(
+        name="jaxscatter_self_test_scan",
+        combiner=lambda tables, local: lambda earlier, later: [thread.apply("add", earlier[0], later[0])],
+        tables=[],
+        local=[],
+        identities=[np.zeros((), np.int32)],
+        gives=[True],
+        keys=jnp.asarray(order // _RUN),
+        order=jnp.asarray(order),
+        bound=_THREADS,
+        exclusive=False,
+        reverse=False,
+        index=np.dtype(np.int32),
+        target=target,
+    )
+    (sums,) = scan_sorted(job, [x.reshape(1, -1, 1)])
+    return sums.ravel()
+
+
 def computed(x: jax.Array, target: Target) -> dict[str, jax.Array]:
-    """Launches the kernel on `numbers()`, and returns what each feature gave."""
+    """Launches the kernels on `numbers()`, and returns what each feature gave."""
     outputs: list[jax.Array | jax.ShapeDtypeStruct] = [
         jnp.zeros(like.shape, like.dtype) if feature in _ACCUMULATED else like for feature, like in _OUTPUTS.items()
     ]
@@ -130,11 +176,11 @@ def computed(x: jax.Array, target: Target) -> dict[str, jax.Array]:
         block_size=_BLOCK_SIZE,
         inputs=[x],
         outputs=outputs,
-        shared=[jax.ShapeDtypeStruct((_BLOCK_SIZE,), np.int32), jax.ShapeDtypeStruct((_BINS,), np.int32)],
+        shared=[jax.ShapeDtypeStruct((length,), np.int32) for length in (_BLOCK_SIZE, _BINS, _TEAM_ITEMS)],
         local=[jax.ShapeDtypeStruct((_LOCAL_ITEMS,), np.int32)],
         target=target,
     )
-    return dict(zip(_OUTPUTS, results, strict=True))
+    return dict(zip(_OUTPUTS, results, strict=True)) | {"scans": _scanned(x, target)}
 
 
 def _same_key(keys: np.ndarray) -> np.ndarray:
@@ -152,6 +198,9 @@ def expected(x: np.ndarray) -> dict[str, np.ndarray]:
     looped = x
     for i in range(_BINS):
         looped = np.where(i < keys, looped * 3 + i, looped)
+    handed_on = warps
+    for _ in range(_TEAM_ROUNDS):
+        handed_on = np.roll(handed_on * 3 ** (handed_on % 4), -1, axis=1)
     values = {
         "branches": np.select([x % 4 == 3, x % 4 == 1], [x * 3, x + 7], x * 5),
         "loops": looped,
@@ -160,13 +209,16 @@ def expected(x: np.ndarray) -> dict[str, np.ndarray]:
         "match_any": _same_key(warps % _BINS) @ lane_bits,
         "local memory": x + x % _LOCAL_ITEMS,
         "shared memory": blocks[:, ::-1],
+        "warp barriers": handed_on,
         "shared atomics": _same_key(blocks % _BINS) @ blocks[:, :, None],
         "exchange": x + keys,
         "global atomics": in_bin @ x,
         "float atomics": in_bin @ (x[:, None] + np.arange(_VECTOR)),
         "compare-and-swap": x.reshape(_RIVALS, -1).sum(axis=0),
     }
-    return {feature: values[feature].reshape(like.shape).astype(like.dtype) for feature, like in _OUTPUTS.items()}
+    typed = {feature: values[feature].reshape(like.shape).astype(like.dtype) for feature, like in _OUTPUTS.items()}
+    runs = np.split(x, range(_RUN, _THREADS, _RUN))
+    return typed | {"scans": np.concatenate([np.cumsum(run, dtype=x.dtype) for run in runs])}
 
 
 @contextlib.contextmanager
@@ -189,7 +241,7 @@ def _plain_settings(card: Any) -> Iterator[None]:
 
 
 def wrong_features(card: Any, target: Target) -> list[str]:
-    """Runs the kernel on a device of this process, and names the features that gave wrong values.
+    """Runs the kernels on a device of this process, and names the features that gave wrong values.
 
     It may be called from inside a lowering, in any thread. It starts none, which Python may refuse once the main
     script has ended.

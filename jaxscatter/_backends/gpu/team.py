@@ -32,7 +32,7 @@ _TABLE_BYTES = 16 << 10
 _KEPT_BYTES = (96 << 10, 4 << 10, 0)
 _PADDING = 1 << 10
 # A thread's iterations of a loop are unrolled up to this length, and this count.
-_UNROLLED_NODES = 96
+_UNROLLED_NODES = 48
 _MOST_UNROLLED = 8
 
 

@@ -23,6 +23,8 @@ Move = Callable[[Sequence[Index]], Sequence[Index]]
 
 # Padding with zeros to this many times the size makes a sum with few addends.
 _SPARSE = 4
+# Each fetch of a team is a pass through shared memory, also where the item turns out to be padding.
+_SPARSE_FOR_A_TEAM = 1.5
 
 
 @register("iota", ignores=["dtype", "shape", "sharding"])
@@ -286,7 +288,8 @@ def _pad(context: Context, x: Value, value: Value, *, padding_config: Padding) -
         return _pad_held(held(x), fill, padding_config)
     if not x.size:
         return arrays.settle(arrays.filled(aval.shape, fill))
-    if scalars.is_zero(fill) and aval.size >= _SPARSE * x.size and aval.dtype != np.bool_:
+    is_sparse = aval.size >= (_SPARSE_FOR_A_TEAM if builder.team else _SPARSE) * x.size
+    if scalars.is_zero(fill) and is_sparse and aval.dtype != np.bool_:
         sparse = edits.summed(context.in_avals[0], [loops.adding(builder, x)])
         return edits.summed(aval, edits.changed(sparse, lambda item: _padded_item(context, padding_config, item)))
     table = storage.indexable(builder, x)

@@ -101,13 +101,18 @@ def break_the_compiler(monkeypatch):
     monkeypatch.setattr(self_test, "launch", refuse)
 
 
-FAULTS = [(break_shuffles, "gave wrong values for shuffles"), (break_the_compiler, "raised RuntimeError: no ptxas")]
+FAULTS = [
+    (break_shuffles, "gave wrong values for shuffles, scans"),
+    (break_the_compiler, "raised RuntimeError: no ptxas"),
+]
 
 
 def check_kernel(sm=None):
     x = self_test.numbers()
     checked = check_gpu(lambda x: self_test.computed(x, Target()), x, expected=self_test.expected(x), rtol=0, atol=0)
-    (kernel,) = checked.kernels
+    (kernel,) = [kernel for kernel in checked.kernels if "scan" not in kernel.name]
+    assert len(checked.kernels) == 3
+    assert "bar.warp.sync" in kernel.ptx
     # The compiler must not have optimised away what is to be tried.
     for instruction in ("bra", "red.global", "red.shared", ".cas", "shfl.sync", "ballot", "match.any", "ld.local"):
         assert instruction in kernel.ptx
@@ -186,10 +191,10 @@ def _first_item_only(op, buffer, index, values, atomic=thread.atomic):
 
 
 @pytest.mark.parametrize(
-    ("operation", "broken", "feature"),
+    ("operation", "broken", "features"),
     [
-        ("cond", lambda pred, true_fn, false_fn: true_fn(), "branches"),
-        ("fori_loop", lambda lo, hi, body, init: body(lo, init), "loops"),
+        ("cond", lambda pred, true_fn, false_fn: true_fn(), "branches, scans"),
+        ("fori_loop", lambda lo, hi, body, init: body(lo, init), "loops, warp barriers, scans"),
         ("ballot", lambda pred: np.uint32(2**32 - 1), "ballot"),
         ("match_any", lambda value: np.uint32(2**32 - 1), "match_any"),
         ("compare_and_swap", lambda buffer, index, expected, desired: expected, "compare-and-swap"),
@@ -197,11 +202,11 @@ def _first_item_only(op, buffer, index, values, atomic=thread.atomic):
         ("atomic", _first_item_only, "float atomics"),
     ],
 )
-def test_the_wrong_feature_is_named(monkeypatch, operation, broken, feature):
+def test_the_wrong_feature_is_named(monkeypatch, operation, broken, features):
     monkeypatch.setattr(thread, operation, broken)
     if operation == "cond":  # The branch that every thread now takes would write an item twice.
         monkeypatch.setattr(thread, "when", lambda pred, fn: None)
-    assert self_test.wrong_features(jax.devices("cpu")[0], Target(interpret=True)) == [feature]
+    assert self_test.wrong_features(jax.devices("cpu")[0], Target(interpret=True)) == features.split(", ")
 
 
 def test_the_callers_contexts_do_not_reach_it(stand_in, runs):
