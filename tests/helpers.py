@@ -2,12 +2,14 @@
 
 import functools
 from pathlib import Path
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 import jaxscatter as js
+from jaxscatter._backends.choose import teams
 from jaxscatter._transforms.explain import explanation_of
 from tests.gpu_checks import check_gpu
 
@@ -100,6 +102,11 @@ def poisoned(data, ids, segments):
     data = data.copy()
     data[~is_good(ids, segments)] = np.nan
     return data
+
+
+def only_team(name):
+    """A context in which a GPU's bodies get this schedule: "threads", "warps" or "blocks"."""
+    return mock.patch.object(teams, "candidates", lambda layout: [name])
 
 
 def schedules(function, *args):

@@ -73,14 +73,15 @@ def work_of(body, *shape):
     return fit_rates.work_of(js.map(body, implementation="native"), [floats(*shape)])
 
 
-def test_a_gpu_leaves_large_elements_to_xla():
+def test_a_gpu_leaves_a_few_large_elements_to_xla():
     margin = timing.MARGIN
-    assert timing.estimate(work_of(sinkhorn, 4096, 128, 128), "cuda").why_no_kernel(margin)
+    assert timing.estimate(work_of(sinkhorn, 4, 1024, 1024), "cuda").why_no_kernel(margin)
+    assert not timing.estimate(work_of(sinkhorn, 4096, 128, 128), "cuda").why_no_kernel(margin)
     assert not timing.estimate(work_of(sinkhorn, 100_000, 4, 4), "cuda").why_no_kernel(margin)
 
 
 def test_few_elements_leave_a_gpu_idle():
-    few, many = (timing.estimate(work_of(sinkhorn, count, 4, 4), "cuda").kernel for count in (32, 4096))
+    few, many = (timing.estimate(work_of(sinkhorn, count, 3, 3), "cuda").kernel for count in (32, 4096))
     assert few == many
 
 

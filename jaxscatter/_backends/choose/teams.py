@@ -65,14 +65,24 @@ def _best(layout: Layout, sm: int, names: tuple[str, ...]) -> Built:
         built.append(Built(Choice(name, _REASONS[name]), code, seconds))
     if not built:
         raise errors[0]
-    return min(
-        built, key=lambda each: each.seconds * (_MARGIN if local_memory.local_bytes(each.code) > SPARE_BYTES else 1)
-    )
+    return min(built, key=_weight)
+
+
+def _weight(built: Built) -> float:
+    needs_a_reserve = local_memory.local_bytes(built.code) > SPARE_BYTES
+    return built.seconds * (_MARGIN if needs_a_reserve else 1)
+
+
+def _fits_a_thread(layout: Layout) -> bool:
+    try:
+        return not too_large_for_a_thread(gpu.element_of(layout).values)
+    except Unsupported:
+        return False
 
 
 def why_xla_is_faster(layout: Layout, sm: int) -> str | None:
-    """Takes back a kernel that was counted on to share its work out, if its code does so too little."""
+    """Takes back a kernel that needs a team, if its code shares too little of the work out."""
     work = workloads.of_layout(layout)
     of_xla = gpu_timing.of_xla(work)
-    needs_a_team = gpu_timing.of_teams(work) < of_xla < gpu_timing.of_threads(work)
+    needs_a_team = gpu_timing.of_teams(work) < of_xla < gpu_timing.of_threads(work) or not _fits_a_thread(layout)
     return "too little of its work spreads over a team" if needs_a_team and best(layout, sm).seconds > of_xla else None

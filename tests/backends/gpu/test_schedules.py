@@ -12,7 +12,7 @@ import jaxscatter as js
 from jaxscatter._backends.gpu import local_memory
 from tests import helpers, oracle
 from tests.gpu_checks import compile_for_gpu, in_subprocess
-from tests.helpers import padded_ids, poisoned, values, wide
+from tests.helpers import only_team, padded_ids, poisoned, values, wide
 
 Shape = jax.ShapeDtypeStruct
 
@@ -106,7 +106,8 @@ def _carrying(length):
 
 
 def _compile_body(body, **options):
-    return compile_for_gpu(js.map(body, **options), Shape((1000,), "f4"), Shape((1000,), "i4"), allow_spills=True)
+    with only_team("threads"):
+        return compile_for_gpu(js.map(body, **options), Shape((1000,), "f4"), Shape((1000,), "i4"), allow_spills=True)
 
 
 @pytest.mark.parametrize(("make", "length"), [(_stacking, 2048), (_carrying, 512)])

@@ -27,7 +27,7 @@ from pallas_kernels.launch import Target
 from tests import oracle
 from tests.gpu_checks import check_gpu, compile_for_gpu, in_subprocess
 from tests.gpu_checks.compiler import card
-from tests.helpers import implementations, reasons
+from tests.helpers import implementations, only_team, reasons
 
 pytestmark = pytest.mark.compat
 
@@ -333,7 +333,12 @@ def test_a_kernel_serves_only_once_its_local_memory_is_reserved(stand_in, monkey
     monkeypatch.setattr(driver, "reserve_local_memory", lambda card, count: asked.append(count) or has_room)
     assert implementations(js.map(jnp.sin), X) == ["pallas"]
     assert not asked
-    assert implementations(js.map(lambda x: jnp.cumsum(x[0] + jnp.arange(1000.0))[x[1].astype(int)]), X) == [serves]
+
+    def series(x):
+        return jax.lax.scan(lambda y, _: (y * x[0], y), x[0], length=1001)[1][x[1].astype(int)]
+
+    with only_team("threads"):
+        assert implementations(js.map(series), X) == [serves]
     assert min(asked) > 4000
 
 

@@ -1,7 +1,5 @@
 """A warp or a block for each element: the same bits as a lone thread, the four checks, and which of them is chosen."""
 
-from unittest import mock
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,23 +8,21 @@ from jax import lax
 
 import jaxscatter as js
 from benchmarks import large
-from jaxscatter._backends.choose import teams
 from jaxscatter._scalarize import barriers
 from jaxscatter._transforms.explain import explanation_of
 from pallas_kernels import thread
 from pallas_kernels.kernels import combining
 from tests import helpers, oracle
 from tests.gpu_checks import compile_for_gpu, in_subprocess
-from tests.helpers import assert_close, jit_once, largest, padded_ids, schedules, values
+from tests.helpers import assert_close, jit_once, largest, only_team, padded_ids, schedules, values
 from tests.scalarize.test_spreading import mixed_work
 
 TEAMS = ["warps", "blocks"]
 slow = pytest.mark.slow
 
 
-def only(name):
-    """A context in which bodies get this schedule."""
-    return mock.patch.object(teams, "candidates", lambda layout: [name])
+def named():
+    return js.options(implementation="pallas")
 
 
 @pytest.fixture
@@ -40,7 +36,7 @@ def floats(*shape):
 
 
 def run(name, function, *args):
-    with only(name):
+    with only_team(name):
         assert set(schedules(lambda *xs: function(*xs), *args)) == {name}
         return jit_once(lambda *xs: function(*xs))(*args)
 
@@ -63,7 +59,7 @@ def _message(features, matrix):
 
 
 def _layer(table, senders, receivers, matrices):
-    out = (js.into(receivers, 6), js.into(receivers, 6, op="max"), js.total(), None)
+    out = (js.into(receivers, 6), js.into(receivers, 6, op="max"), js.total, js.each)
     return js.map(_message, out)(js.rows(table, senders), matrices)
 
 
@@ -74,7 +70,7 @@ def check_layer(name, check_kernels=helpers.check_kernels):
     args = (table, senders, receivers, matrices)
     with js.options(implementation="xla"):
         expected = jit_once(lambda *xs: _layer(*xs))(*args)
-    with only(name):
+    with only_team(name):
         (kernel,) = check_kernels(_layer, *args, expected=expected, rtol=1e-4, atol=1e-3).kernels
     assert not kernel.stack_bytes
     assert ("bar.warp.sync" in kernel.ptx) == (name == "warps")
@@ -98,8 +94,8 @@ def test_it_passes_them_for_older_cards(name, sm):
 
 def test_a_warp_reduces_by_shuffles(check_kernels, random):
     x = values(random, (7, 200))
-    with only("warps"):
-        (kernel,) = check_kernels(js.map(lambda row: jnp.sin(row).sum()), x, expected=np.sin(x).sum(1)).kernels
+    with only_team("warps"):
+        (kernel,) = check_kernels(js.map(lambda row: row @ row), x, expected=(x * x).sum(1)).kernels
     assert "shfl.sync" in kernel.ptx
     assert "st.shared" not in kernel.ptx
 
@@ -128,7 +124,7 @@ def test_a_block_needs_more_than_the_barriers_of_its_warps(interpreted, clear_ca
 def test_a_team_takes_one_element_after_another(interpreted, monkeypatch, random, name):
     monkeypatch.setattr(combining, "rounds_per_block", lambda elements, per_round: 3)
     x, ids = values(random, (29, 70)), padded_ids(random, 29, 4)
-    layer = js.map(lambda row: (jnp.cumsum(row)[-2:], _mirrored(row).sum()), (js.into(ids, 4), js.total()))
+    layer = js.map(lambda row: (jnp.cumsum(row)[-2:], _mirrored(row).sum()), (js.into(ids, 4), js.total))
     expected = oracle.segment_sum(np.cumsum(x, 1)[:, -2:], ids, 4), jax.vmap(_mirrored)(x).sum()
     assert_close(run(name, layer, x), expected, scale=100)
 
@@ -145,9 +141,9 @@ def test_linalg_passes_the_checks(check_kernels, random, name, side):
         return linalg.solve(a, b), linalg.inv(a), linalg.det(a / side), linalg.cholesky(spd)
 
     args = (a, b, a @ a.mT)
-    with only(name):
+    with only_team(name):
         expected = algebra(np.linalg, *map(helpers.wide, args))
-        report = check_kernels(lambda *xs: algebra(js.linalg, *xs), *args, expected=expected, rtol=1e-4)
+        report = check_kernels(lambda *xs: algebra(js.linalg, *xs), *args, expected=expected, rtol=1e-4, compiled=named)
     assert all("ld.shared" in kernel.ptx and not kernel.stack_bytes for kernel in report.kernels)
 
 
@@ -162,7 +158,7 @@ def test_second_derivatives(interpreted, random, name):
 
         return lambda *args: jax.jvp(jax.grad(loss, (0, 1)), args, args)
 
-    with only(name):
+    with only_team(name):
         assert name in schedules(curvature(js.vmap), weights, a)
         actual = jit_once(curvature(js.vmap))(weights, a)
     assert_close(actual, jit_once(curvature(jax.vmap))(weights, a), 1e-4, scale=largest)
@@ -173,7 +169,7 @@ def test_the_reproducible_modes_have_the_same_bits_in_any_team(interpreted, rand
     x, ids = values(random, (23, 70)), padded_ids(random, 23, 4)
     results = []
     for name in ("threads", *TEAMS):
-        with only(name), js.options(**{mode: True}):
+        with only_team(name), js.options(**{mode: True}):
             layer = js.map(_mirrored, js.into(ids, 4))
             assert name in schedules(layer, x)
             results.append(jit_once(lambda x, layer=layer: layer(x))(x))
@@ -205,9 +201,23 @@ def test_work_that_does_not_spread_stays_with_xla():
     assert not compile_for_gpu(js.fuse(jax.vmap(lambda x: jnp.sort(jnp.sin(x)) * x)), floats(4096, 2000)).kernels
 
 
+def _series(x, k):
+    return lax.scan(lambda y, _: (y * x + 1, y), x, length=4096)[1][k]
+
+
+def test_a_team_has_room_for_what_a_thread_has_not():
+    (kernel,) = compile_for_gpu(js.map(_series), floats(1000), jax.ShapeDtypeStruct((1000,), np.int32)).kernels
+    assert not kernel.stack_bytes
+
+
+def test_room_alone_is_no_reason_for_a_team():
+    many = 300_000
+    assert not compile_for_gpu(js.map(_series), floats(many), jax.ShapeDtypeStruct((many,), np.int32)).kernels
+
+
 def test_a_table_that_counts_up_costs_no_launch():
     numbers = np.arange(20, dtype=np.int32)
-    with only("warps"):
+    with only_team("warps"):
         report = compile_for_gpu(js.map(lambda x: x * numbers), jax.ShapeDtypeStruct((4096, 20), np.int32))
     assert report.kernels
     assert "iota" not in report.module
