@@ -50,7 +50,7 @@ _LAYER_SIDE = 16
 # A product with two sides this long is blocked for the cache by XLA, and a row this long fills its vectors.
 _WIDE_SIDE = 32
 # Fewer elements than this leave SIMD lanes or multiprocessors idle, so only a CPU's loops are tried with them.
-_FEWEST_ELEMENTS = {"cpu": timing.FEW_ELEMENTS, "cuda": 4096}
+_FEWEST_ELEMENTS = {"cpu": timing.FEW_ELEMENTS, "cuda": 1024}
 # A shorter axis stays within an element if the grid has others.
 LONG_AXIS = 8
 # A loop whose parts do not meet has axes without number, and no grid is sought among so many.
