@@ -44,29 +44,27 @@ def solves(count: int = 65_536, side: int = 24) -> Race:
     return Race(args=[matrices, inputs.normal(count, side, seed=1)], ours=js.fuse(stock), stock=stock)
 
 
-def _robots(name: str, links: int, floor: bool) -> Case:
-    """A count takes computed floats for noise, on which the solver would run to its bound."""
-    build = partial(robots.states, links, floor, iterations=4)
-    return Case(f"large: MJX, {name}", partial(_fused, build), needs="mujoco")
+def cases(iterations: int | None = None) -> list[Case]:
+    """`iterations` bounds MJX's solver. Results then jump with rounding, so only a count should set it."""
 
+    def robot(name: str, links: int, floor: bool) -> Case:
+        build = partial(robots.states, links, floor, iterations=iterations)
+        return Case(f"large: MJX, {name}", partial(_fused, build), needs="mujoco")
 
-CASES = [
-    Case("large: Sinkhorn, 4,096 of 128×128", sinkhorn),
-    Case("large: 65,536 solves of side 24", solves),
-    Case(
-        "large: e3nn, convolution of 32 channels, gradient",
-        partial(_fused, partial(libraries.convolution, channels=32, edges=90_000, nodes=3000)),
-        needs="e3nn_jax",
-    ),
-    _robots("4 links on a floor", 4, floor=True),
-    _robots("10 links", 10, floor=False),
-    _robots("10 links on a floor", 10, floor=True),
-]
+    convolution = partial(libraries.convolution, channels=32, edges=90_000, nodes=3000)
+    return [
+        Case("large: Sinkhorn, 4,096 of 128×128", sinkhorn),
+        Case("large: 65,536 solves of side 24", solves),
+        Case("large: e3nn, convolution of 32 channels, gradient", partial(_fused, convolution), needs="e3nn_jax"),
+        robot("4 links on a floor", 4, floor=True),
+        robot("10 links", 10, floor=False),
+        robot("10 links on a floor", 10, floor=True),
+    ]
 
 
 def main() -> None:
     print(race.heading())
-    for case in CASES:
+    for case in cases():
         if case.needs and not importlib.util.find_spec(case.needs):
             print(f"\n{case.name}: left out, as {case.needs} is not installed")
             continue

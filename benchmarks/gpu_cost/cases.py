@@ -205,5 +205,6 @@ CASES = [
     ),
     *_gather_mv_cases(32, 1_000_000),
     *_gather_mv_cases(128, 250_000),
-    *large.CASES,
+    # A count takes computed floats for noise, on which a solver would run to its bound.
+    *large.cases(iterations=4),
 ]

@@ -305,6 +305,6 @@ def test_a_large_block_is_changed_in_place(kernels, random, mapped):
     function = mapped(_with_two_rows_changed)
     assert_close(jit_once(function)(buffers, k), jit_once(jax.vmap(_with_two_rows_changed))(buffers, k), scale=1)
     steps = explanation_of(function, buffers, k).kernels
-    kernels = [step for step in steps if step.schedule.name in ("lanes", "threads")]
+    kernels = [step for step in steps if step.schedule.name in ("lanes", "threads", "warps", "blocks")]
     assert kernels
     assert all(math.prod(x.shape) <= 20 * 4 for step in kernels for x in step.results)
