@@ -178,3 +178,27 @@ def test_a_few_updates_keep_their_kernel_where_xla_would_change_the_result_or_wa
 def test_updates_that_may_make_a_long_sum_keep_their_kernel():
     choices, _ = described(moved_towards, floats(10_000, 64), np.arange(2000), floats(2000, 64))
     assert "pallas" in [choice.name for choice in choices]
+
+
+def test_latency_counts_loads_that_wait_for_each_other():
+    def cycles(table_items, is_chain):
+        def body(inputs, outputs, *_):
+            position = thread.block_id() * 128 + thread.thread_in_block()
+            total = position
+            for step in range(8):
+                total += thread.load(inputs[0], ((total if is_chain else position) + step) & (table_items - 1))
+            thread.store(outputs[0], position, total)
+
+        table = np.zeros(table_items, np.int32)
+        (kernel,) = count(lambda x: launched(body, [x], [floats(THREADS, dtype=jnp.int32)]), table).kernels
+        return kernel.cycles
+
+    assert 400 < cycles(1 << 20, is_chain=False) < 600
+    assert 8 * 400 < cycles(1 << 20, is_chain=True) < 8 * 450
+    assert 8 * 30 < cycles(256, is_chain=True) < 8 * 80
+
+
+def test_low_occupancy_leaves_latency_in_the_open():
+    full = Launch(name="", blocks=100_000, block_size=128, registers=32, cycles=1000)
+    crowded = dataclasses.replace(full, shared_bytes=200 << 10)
+    assert roofline.limits(crowded)["latency"] == pytest.approx(16 * roofline.limits(full)["latency"])
