@@ -36,8 +36,7 @@ class Addressing(NamedTuple):
     def listed_slots(self) -> list[int]:
         """The slots whose ids are few, and are looked up before the work. The others are read as they are needed."""
         # All of an element's functions must agree on these, however much each unrolls.
-        is_large = arrays.Unrolled().is_large
-        return [slot for slot, access in enumerate(self.layout.ids) if not is_large(access.block_shape)]
+        return [slot for slot, access in enumerate(self.layout.ids) if arrays.is_small(access.block_shape)]
 
 
 class Blocks:

@@ -169,6 +169,15 @@ def is_large(shape: Sequence[int]) -> bool:
     return _unrolled.get().is_large(shape)
 
 
+def is_small(shape: Sequence[int]) -> bool:
+    """Whether an array is small, even if this code loops over it.
+
+    Regrouping a sum changes its bits, so it may be decided by this, which is the same in every kernel and schedule,
+    and never by `is_large`.
+    """
+    return not Unrolled().is_large(shape)
+
+
 def check_size(shape: Sequence[int]) -> None:
     if math.prod(shape) > MAX_ITEMS:
         raise Unsupported(f"it holds an array of shape {tuple(shape)}, and the limit is {MAX_ITEMS} items")
@@ -332,6 +341,21 @@ def as_edited(x: AnyValue, dtype: np.dtype) -> Edited:
     if isinstance(x, Edited):
         return x
     return Edited(shape=x.shape, dtype=widened(dtype), base=None if is_zero(x) else x)
+
+
+def with_rounded_addends(x: AnyValue) -> AnyValue:
+    """Rounds the addends of a sum that has a `half` type, in place of the sum. What a loop added up stays in f32."""
+    if not isinstance(x, Edited) or x.half is None:
+        return x
+    half = x.half
+
+    def rounded(item: Item) -> Item:
+        return item._replace(value=scalars.convert(item.value, half))
+
+    edits = (
+        edit if edit.source else dataclasses.replace(edit, stream=mapped(edit.stream, rounded)) for edit in x.edits
+    )
+    return dataclasses.replace(x, edits=tuple(edits), half=None)
 
 
 def mapped(stream: Stream, change: Callable[[Item], Item]) -> Stream:

@@ -31,9 +31,10 @@ class Collected:
     def receive(self, x: AnyValue, *leading: Index) -> None:
         """Like `put`, for a part that may be a sum."""
         scratch = self._scratch
+        x = storage.settled(self._builder, x)
         edited = arrays.as_edited(x, scratch.dtype)
         is_sum = edited.only_adds and (edited.base is None or bool(edited.edits))
-        if self._home or not is_sum or not arrays.is_large(scratch.shape):
+        if self._home or not is_sum or arrays.is_small(scratch.shape):
             self.put(storage.resolved(self._builder, x), *leading)
             return
         self._needs_zeros = True
@@ -92,7 +93,7 @@ class State:
             if number not in self._small and not fixed[number]:
                 home = storage.home_of(builder, results[number], is_read=True)
                 self._memory[number] = home or Scratch(builder, aval.shape, aval.dtype)
-                self._memory[number].was_read = tested[number]
+                self._memory[number].was_read = tested[number] or arrays.is_small(aval.shape)
 
     def scalars(self, values: Sequence[AnyValue]) -> list[Node]:
         """What the loop carries of a state."""

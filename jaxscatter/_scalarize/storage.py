@@ -245,6 +245,12 @@ def resolved(builder: Builder, x: AnyValue) -> Value:
     return made if x.half is None else arrays.recast(made, functools.partial(scalars.convert, dtype=x.half))
 
 
+def settled(builder: Builder, x: AnyValue) -> AnyValue:
+    """Makes the edits of a small array that has a base. Some schedules hold it, so none may regroup its sums."""
+    has_both = isinstance(x, Edited) and x.base is not None and x.edits
+    return resolved(builder, x) if has_both and arrays.is_small(x.shape) else x
+
+
 def _with_edits_made(builder: Builder, x: Edited) -> Value:
     if not x.edits:
         return arrays.settle(arrays.zeros(builder, x.shape, x.dtype)) if x.base is None else x.base

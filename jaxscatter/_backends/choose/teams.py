@@ -64,7 +64,7 @@ def _best(layout: Layout, sm: int, names: tuple[str, ...]) -> Built:
         seconds = gpu_timing.of_code(code, layout.elements, gpu.TEAMS[name]) if fits else math.inf
         built.append(Built(Choice(name, _REASONS[name]), code, seconds))
     if not built:
-        raise errors[0]
+        raise errors[-1]
     return min(built, key=_weight)
 
 

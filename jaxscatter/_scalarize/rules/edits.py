@@ -55,6 +55,9 @@ def _is_state(x: Edited) -> bool:
 def _add(context: Context, x: AnyValue, y: AnyValue) -> Edited | None:
     if not _is_plain(context, x, y):
         return None
+    x, y = (storage.settled(context.builder, operand) for operand in (x, y))
+    if not isinstance(x, Edited) and not isinstance(y, Edited):
+        return None
     both = [arrays.as_edited(operand, context.out_aval.dtype) for operand in (x, y)]
     # The state of a loop stays the base, so that it can be changed in place.
     kept, added = sorted(both, key=lambda operand: (operand.only_adds, not _is_state(operand), operand.base is None))
@@ -93,14 +96,17 @@ def _negative(x: Array) -> list[Array]:
 
 @on_edits("convert_element_type")
 def _convert(context: Context, x: AnyValue) -> AnyValue | None:
-    """Converts each addend between floats. Half precision stays in f32, so the sum is rounded only at its output."""
+    """Converts each addend between floats. Half precision stays in f32, so the sum is rounded only when it is read."""
     assert isinstance(x, Edited)
     dtype = widened(context.out_aval.dtype)
     if context.in_avals[0].dtype == context.out_aval.dtype:
         return x
     if x.dtype.kind != "f" or dtype.kind != "f" or not is_sum(x):
         return None
-    return x if dtype == x.dtype else _with_values(context, x, lambda value: scalars.convert(value, dtype))
+    converted = x if dtype == x.dtype else _with_values(context, x, lambda value: scalars.convert(value, dtype))
+    assert converted is not None
+    half = context.out_aval.dtype if context.out_aval.dtype in HALF_TYPES else x.half
+    return dataclasses.replace(converted, half=half)
 
 
 def _lookup(context: Context, x: AnyValue) -> tuple[Table, Callable[[Sequence[Index]], Scalar]]:

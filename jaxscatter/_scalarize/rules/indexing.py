@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -58,10 +58,14 @@ def _shifted(starts: Sequence[Index], index: Sequence[Index]) -> list[Index]:
     return [start + i for start, i in zip(starts, index, strict=True)]
 
 
-def _stays_held(x: AnyValue, values: Value, places: int) -> bool:
-    """Whether to update an array by selects, if the values can go to this many places in it."""
-    is_small = not arrays.is_large(x.shape) and not arrays.is_large(values.shape)
-    return is_small and places <= slices.MOST_SELECTED
+def _is_in_order(x: AnyValue, values: AnyValue, starts: Iterable[Sequence[Index]]) -> bool:
+    """Whether updates at these starts are made just as they are written, and never become the addends of a sum."""
+    is_small = arrays.is_small(x.shape) and arrays.is_small(values.shape)
+    return is_small and all(slices.places(start) <= slices.MOST_SELECTED for start in starts)
+
+
+def _are_held(*values: AnyValue) -> bool:
+    return not any(arrays.is_large(x.shape) for x in values)
 
 
 def _edited(context: Context, x: AnyValue, edit: Edit) -> AnyValue:
@@ -83,14 +87,15 @@ def _dynamic_update_slice(context: Context, x: AnyValue, update: AnyValue, *oper
     adds = arrays.is_zero(x) and context.out_aval.dtype != BOOL
     if adds and isinstance(update, Edited) and (moved := edits.moved(context, update, lambda i: _shifted(where, i))):
         return moved
+    is_in_order = _is_in_order(x, update, [where])
     values = storage.resolved(builder, update)
-    if _stays_held(x, values, slices.places(where)):
+    if is_in_order and _are_held(x, values):
         result = held(storage.resolved(builder, x)).copy()
         slices.update(builder, result, where, held(values), combine=lambda old, new: new, enabled=builder.true)
         return result
     items = loops.stream(builder, values)
     placed = arrays.mapped(items, lambda item: item._replace(position=_shifted(where, item.position)))
-    return _edited(context, x, Edit(stream=placed, adds=adds, states=arrays.states_of(values)))
+    return _edited(context, x, Edit(stream=placed, adds=adds and not is_in_order, states=arrays.states_of(values)))
 
 
 class _Slices(NamedTuple):
@@ -255,15 +260,17 @@ def _scatter(
         absent=absent,
         mode=mode,
     )
-    if _stays_held(x, updates, places=1):
-        starts = {place: written.start(place) for place in written.places()}
-        if max(slices.places(start) for start, _ in starts.values()) <= slices.MOST_SELECTED:
-            result = held(storage.resolved(builder, x)).copy()
-            windows = written.windows(held(updates))
-            for place, (start, counts) in starts.items():
-                values = windows[_window_at(place)].reshape(written.sizes)
-                slices.update(builder, result, start, values, combine=combine, enabled=counts)
-            return result
+    start_of = functools.cache(written.start)
+    places = written.places() if arrays.is_small(updates.shape) else []
+    is_in_order = _is_in_order(x, updates, (start_of(place)[0] for place in places))
+    if is_in_order and _are_held(x, updates):
+        result = held(storage.resolved(builder, x)).copy()
+        windows = written.windows(held(updates))
+        for place in places:
+            start, counts = start_of(place)
+            values = windows[_window_at(place)].reshape(written.sizes)
+            slices.update(builder, result, start, values, combine=combine, enabled=counts)
+        return result
 
     def placed(item: Item) -> Item:
         position, counts = written.locate(item.position)
@@ -271,7 +278,7 @@ def _scatter(
 
     edit = Edit(
         stream=arrays.mapped(loops.stream(builder, updates), placed),
-        adds=context.eqn.primitive.name == "scatter-add" and context.out_aval.dtype != BOOL,
+        adds=context.eqn.primitive.name == "scatter-add" and context.out_aval.dtype != BOOL and not is_in_order,
         combine=None if update_jaxpr is None else combine,
         states=arrays.states_of(updates, written.vectors),
     )

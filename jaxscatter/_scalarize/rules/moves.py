@@ -23,8 +23,6 @@ Move = Callable[[Sequence[Index]], Sequence[Index]]
 
 # Padding with zeros to this many times the size makes a sum with few addends.
 _SPARSE = 4
-# Each fetch of a team is a pass through shared memory, also where the item turns out to be padding.
-_SPARSE_FOR_A_TEAM = 1.5
 
 
 @register("iota", ignores=["dtype", "shape", "sharding"])
@@ -288,7 +286,7 @@ def _pad(context: Context, x: Value, value: Value, *, padding_config: Padding) -
         return _pad_held(held(x), fill, padding_config)
     if not x.size:
         return arrays.settle(arrays.filled(aval.shape, fill))
-    is_sparse = aval.size >= (_SPARSE_FOR_A_TEAM if builder.team else _SPARSE) * x.size
+    is_sparse = aval.size >= _SPARSE * x.size and not arrays.is_small(aval.shape)
     if scalars.is_zero(fill) and is_sparse and aval.dtype != np.bool_:
         sparse = edits.summed(context.in_avals[0], [loops.adding(builder, x)])
         return edits.summed(aval, edits.changed(sparse, lambda item: _padded_item(context, padding_config, item)))
@@ -301,7 +299,11 @@ def _pad(context: Context, x: Value, value: Value, *, padding_config: Padding) -
             place, is_inside = indices.clamp(builder, i - low, (length - 1) * (interior + 1))
             position.append(place // (interior + 1))
             is_item &= is_inside & indices.as_node(builder, place % (interior + 1)).eq(0)
-        return scalars.select(is_item, table.at(position), fill)
+        if not builder.team or not table.cost:
+            return scalars.select(is_item, table.at(position), fill)
+        # Most of a team's rounds lie on one side, and those in the padding then fetch nothing.
+        parts = builder.cond(is_item, lambda: scalars.parts(table.at(position)), lambda: scalars.parts(fill))
+        return scalars.from_parts(parts)
 
     return arrays.derived(builder, aval, at, [table], cost=1)
 

@@ -16,8 +16,9 @@ import numpy as np
 from jax import Array
 from jax.extend.core import JaxprEqn
 
-from jaxscatter._analysis.table import TABLE, Lacks, traits
+from jaxscatter._analysis.table import TABLE, Kind, Lacks, is_a, traits
 from jaxscatter._core import jaxprs
+from jaxscatter._core.dtypes import HALF_TYPES
 from jaxscatter._scalarize import arrays, multiply_adds, random_keys, storage
 from jaxscatter._scalarize.arrays import AnyValue, Edited, Value
 from jaxscatter._scalarize.ir import Builder
@@ -186,6 +187,18 @@ def _by_definition(context: Context, primitive: jaxprs.Defined, operands: Sequen
     return results
 
 
+def _after_casts(context: Context, rule: ScalarRule, operands: Sequence[AnyValue]) -> Sequence[AnyValue]:
+    """A sum that was cast to half precision is rounded when it is read. What is added to it afterwards must not be."""
+    if not (rule.takes_edited or rule.on_edits) or not any(isinstance(x, Edited) and x.half for x in operands):
+        return operands
+    if is_a(context.eqn, Kind.ANY_CALL) or context.eqn.primitive.name == "convert_element_type":
+        return operands
+    return [
+        x if context.builder.rounds_half_types and aval.dtype in HALF_TYPES else arrays.with_rounded_addends(x)
+        for x, aval in zip(operands, context.in_avals, strict=True)
+    ]
+
+
 def apply(context: Context, operands: Sequence[AnyValue]) -> Sequence[AnyValue]:
     """Builds the context's equation by its rule. Raises `Unsupported`."""
     primitive = context.eqn.primitive
@@ -195,6 +208,7 @@ def apply(context: Context, operands: Sequence[AnyValue]) -> Sequence[AnyValue]:
     keywords = rule.keywords(context.eqn.params)
     if all(0 in aval.shape for aval in context.out_avals):
         return [np.empty(aval.shape, object) for aval in context.out_avals]
+    operands = _after_casts(context, rule, operands)
     if not rule.takes_edited and any(isinstance(x, Edited) for x in operands):
         result = rule.on_edits(context, *operands, **keywords) if rule.on_edits else None
         if result is not None:
