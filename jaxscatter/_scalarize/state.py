@@ -81,6 +81,7 @@ class State:
     ) -> None:
         self._builder = builder
         self._avals = avals
+        initial = list(map(self._rounded, initial))
         self.initial = list(initial)
         self._small = [number for number, aval in enumerate(avals) if not arrays.is_large(aval.shape)]
         self._memory: dict[int, Scratch] = {}
@@ -94,6 +95,11 @@ class State:
                 home = storage.home_of(builder, results[number], is_read=True)
                 self._memory[number] = home or Scratch(builder, aval.shape, aval.dtype)
                 self._memory[number].was_read = tested[number] or arrays.is_small(aval.shape)
+
+    def _rounded(self, x: AnyValue) -> AnyValue:
+        """A small sum of half precision is rounded in every iteration, as it is where it is held."""
+        is_sum_of_half = isinstance(x, Edited) and x.half is not None and any(edit.adds for edit in x.edits)
+        return storage.resolved(self._builder, x) if is_sum_of_half and arrays.is_small(x.shape) else x
 
     def scalars(self, values: Sequence[AnyValue]) -> list[Node]:
         """What the loop carries of a state."""
@@ -117,6 +123,7 @@ class State:
     def advance(self, values: Sequence[AnyValue]) -> list[Node]:
         """Stores the state at the end of an iteration, and gives what the loop carries of it."""
         builder = self._builder
+        values = list(map(self._rounded, values))
         carry = self.scalars(values)
         new = {number: arrays.as_edited(values[number], scratch.dtype) for number, scratch in self._memory.items()}
         edited = [number for number in new if new[number].base is self._entered[number]]

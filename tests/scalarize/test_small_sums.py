@@ -45,6 +45,7 @@ def _updates(x, ids):
         "padding meets an infinity": jnp.pad(x[:9], (0, 31)) * (x * jnp.inf),
         "a slice into zeros": lax.dynamic_update_slice(jnp.zeros(24, x.dtype), x[:9] * 0, ids[:1]),
         "a loop of updates": in_turn(lambda k, total: total.at[ids[k]].add(x[k])),
+        "a loop of updates at many places": lax.fori_loop(0, 40, lambda k, y: y.at[ids[k]].add(x[k]), x * 64),
         "a loop of additions": in_turn(lambda k, total: total + x[k] + x[20:]),
         "a branch": lax.cond(x[0] > 0, histogram, lambda: x[:20].at[ids].add(x)) + x[20:],
         "a stack": lax.scan(lambda u, k: (u, u.at[k].add(u[0])), x[:20], ids[:15])[1] + x[20:],
