@@ -25,6 +25,8 @@ def offsets(access: Node) -> Sequence[int]:
 
 def are_apart(accesses: Sequence[Node], counter: Node, count: int, varies: Callable[[Node], bool]) -> bool:
     """Whether no two iterations meet at an item in these fetches and writes. False if that is not known."""
+    if count > accesses[0].args[0].detail.length:  # This also bounds the time that the proof takes.
+        return False
 
     @functools.cache
     def values(node: Node) -> _Values | None:

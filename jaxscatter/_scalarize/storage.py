@@ -22,7 +22,7 @@ from jaxscatter._scalarize.scalars import Scalar, Unsupported
 MAX_SCRATCH_BYTES = 256 << 10
 # An array that could be computed again is kept only up to this size.
 OPTIONAL_BYTES = 32 << 10
-# Spread code has one element where other code has one in each lane, so both limits are this many times as high.
+# A core runs one element of spread code, and not one in each lane, so both limits are this many times as high there.
 _SPREAD_ROOM = 16
 # Computing an item again beats storing and fetching it, up to this cost.
 _CHEAP = 3
@@ -39,7 +39,7 @@ _PADDED_BYTES = 128 << 10
 
 
 def _room(builder: Builder, nbytes: int) -> int:
-    return _SPREAD_ROOM * nbytes if builder.spreads else nbytes
+    return _SPREAD_ROOM * nbytes if builder.spreads and not builder.team else nbytes
 
 
 def check_bytes(builder: Builder, count: int) -> None:
