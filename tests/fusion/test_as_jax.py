@@ -169,7 +169,8 @@ def _break_a_schedule(monkeypatch):
         raise RuntimeError("no such instruction\nand a listing")
 
     monkeypatch.setitem(cpu.SCHEDULES, "lanes", refuse)
-    monkeypatch.setitem(gpu.SCHEDULES, "threads", refuse)
+    for name in gpu.TEAMS:
+        monkeypatch.setitem(gpu.SCHEDULES, name, refuse)
 
 
 def _break_halfway(monkeypatch):

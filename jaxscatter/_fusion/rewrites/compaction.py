@@ -171,7 +171,8 @@ def of_nonzero(editor: Editor, eqn: JaxprEqn) -> list[Substitution]:
         return []
     draft = counting.draft
     counts_ones = draft.initials == (None,) and editor.graph.filling(draft.inputs[0]) == 1
-    is_the_sum = all(line == Line(1, 0) for _, line in (*counting.kept, *counting.left))
+    pieces = (*counting.kept, *counting.left)
+    is_the_sum = all(line.at(end) == end for counts, line in pieces for end in (counts[0], counts[-1]))
     dtype = aval_of(eqn.outvars[0]).dtype
     holds_any = dtype.kind in "iu" and jnp.iinfo(dtype).max >= counting.shape[-1]
     if not (counts_ones and is_the_sum and holds_any and draft.program.grid == counting.shape):
