@@ -141,7 +141,8 @@ def noisy_walk(x, key):
 def test_random_numbers_from_one_key(kernels, x64, random, is_partitionable):
     args = values(random, N, "float64"), jax.random.key(3)
     with jax.threefry_partitionable(is_partitionable):
-        assert bool(kept_loops(js.fuse(noisy_walk), *args)) != is_partitionable
+        # The older generator's numbers cannot be dealt out to elements, but a CPU runs the whole loop as one.
+        assert bool(kept_loops(js.fuse(noisy_walk), *args)) != (is_partitionable or kernels == "native")
         end, bits = jit_once(js.fuse(noisy_walk))(*args)
         expected_end, expected_bits = jit_once(noisy_walk)(*args)
     assert_close(end, expected_end, 1e-9, scale=1)
