@@ -20,13 +20,20 @@ import jaxscatter as js
 from jaxscatter._analysis import equinox
 from jaxscatter._transforms.explain import explanation_of
 from tests.conftest import on_one_kernel_back_end
-from tests.helpers import assert_close, jit_once, largest, values
+from tests.helpers import assert_close, jit_once, largest, only_team, values
 
 pytestmark = on_one_kernel_back_end
 slow = pytest.mark.slow
 
 X = np.linspace(1.5, 300, 24, dtype=np.float32)
 ROUTES = {"fuse": lambda f: js.fuse(jax.vmap(f)), "vmap": js.vmap, "map": js.map}
+
+
+@pytest.fixture(autouse=True)
+def _one_thread_for_each_problem():
+    """So few problems would get a block each, and the interpreter would run their long loops in all of its threads."""
+    with only_team("threads"):
+        yield
 
 
 def kept_loops(function, *args):
